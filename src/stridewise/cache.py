@@ -1,0 +1,158 @@
+"""The disposable store on disk for object code, packed weights and simplified graphs.
+
+An entry is a file: a header that holds a checksum, then the payload. It appears by renaming and
+never changes, so processes need no lock, and a map stays valid even after its file is evicted.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import stat
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from stridewise import settings
+from stridewise.mapping import map_file
+from stridewise.version import VERSION
+
+LIMIT_BYTES = 8 << 30
+
+_HEADER_BYTES = 64  # keeps the payload aligned to a cache line
+_SUFFIX = ".stridewise"  # the folder is the user's choice, so only such files are ever deleted
+_TRIMS_PER_LIMIT = 16
+
+_bytes_until_trim: dict[Path, int] = {}
+_unwritable: set[Path] = set()
+
+
+class Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+    @property
+    def kind(self) -> str:
+        return self.path.parent.name
+
+
+def digest(*parts: str | bytes | memoryview) -> str:
+    """A quick 128-bit hash of the parts, for use as a key. A memoryview must be contiguous."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        data = memoryview(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
+        state.update(data.nbytes.to_bytes(8, "little"))  # so that ("ab", "c") is not ("a", "bc")
+        state.update(data)
+    return state.hexdigest()
+
+
+def load(kind: str, key: str) -> memoryview | None:
+    """A read-only map of the payload, aligned to 64 bytes. None if it is absent or damaged."""
+    path = _path(kind, key)
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size < _HEADER_BYTES or not _is_trusted(status):
+                return None
+            content = memoryview(map_file(file))
+    except OSError:
+        return None
+    payload = content[_HEADER_BYTES:]
+    if content[:_HEADER_BYTES] != _header(path, payload):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # eviction goes by this time
+    return payload
+
+
+def store(kind: str, key: str, payload: bytes | memoryview) -> None:
+    """Keep the payload if possible. A folder that cannot take it costs one warning."""
+    folder, path = settings.cache_folder(), _path(kind, key)
+    size = _HEADER_BYTES + memoryview(payload).nbytes
+    if size > LIMIT_BYTES // 2:
+        return
+    try:
+        for level in (folder, path.parent):
+            level.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_room(folder, size)
+        _write_atomically(path, _header(path, payload), payload)
+    except OSError as error:
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            warnings.warn(
+                f"Stridewise cannot write to its cache in {folder} ({error.strerror}), so "
+                "models will start more slowly. Set STRIDEWISE_CACHE to another folder.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def entries() -> list[Entry]:
+    """All that the cache holds, the least recently used first."""
+    found = []
+    for path in settings.cache_folder().glob(f"*/*{_SUFFIX}"):
+        with suppress(OSError):  # another process has just evicted it
+            status = path.stat()
+            found.append(Entry(status.st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def trim(size: int) -> int:
+    """Evict entries until at most `size` bytes remain. Returns the bytes freed."""
+    held = entries()
+    total, freed = sum(entry.size for entry in held), 0
+    for entry in held:
+        if size and total - freed <= size:
+            break
+        entry.path.unlink(missing_ok=True)
+        freed += entry.size
+    return freed
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Listing the folder is slow, so each trim clears room for many entries."""
+    room = _bytes_until_trim.get(folder, 0)
+    if room < size:
+        room = max(size, LIMIT_BYTES // _TRIMS_PER_LIMIT)
+        trim(LIMIT_BYTES - room)
+    _bytes_until_trim[folder] = room - size
+
+
+def _write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+    descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", path.parent)  # only we can read it
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(parts)
+        with suppress(FileNotFoundError):  # somebody has cleared the cache meanwhile
+            os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _path(kind: str, key: str) -> Path:
+    return settings.cache_folder() / kind / (digest(_package_digest(), kind, key) + _SUFFIX)
+
+
+def _header(path: Path, payload: bytes | memoryview) -> bytes:
+    return f"stridewise {digest(path.name, payload)}".encode().ljust(_HEADER_BYTES)
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Entries hold code that we run, so no other user but root may have written them."""
+    if sys.platform == "win32":
+        return True
+    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid in (0, os.geteuid()) and not shared
+
+
+@functools.cache
+def _package_digest() -> str:
+    """Changes with any edit to the package, so that an entry never outlives the code behind it."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return digest(VERSION, *(source.read_bytes() for source in sources))

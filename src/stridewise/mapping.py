@@ -1,0 +1,37 @@
+"""Read-only memory maps of files."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+from typing import BinaryIO
+
+import numpy as np
+
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+
+
+def map_file(file: BinaryIO) -> mmap.mmap:
+    """Map all of a file that is not empty. The map outlives `file`, and holds no descriptor.
+
+    A model has hundreds of packed weights, and a process often only 1,024 descriptors.
+    """
+    if sys.platform == "win32":
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # Before 3.13, Python's own file maps keep a descriptor. So let Python own an anonymous
+    # range, and put the file in its place.
+    size = os.fstat(file.fileno()).st_size
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    address = np.frombuffer(pages, np.uint8).ctypes.data
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if _libc_mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+    return pages
+
+
+if sys.platform != "win32":
+    _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+    _libc_mmap.restype = ctypes.c_void_p
+    _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]

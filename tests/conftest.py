@@ -1,0 +1,25 @@
+"""What every test shares: the `--long` flag, and a cache that is not the user's."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked `long`")
+
+
+def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if "STRIDEWISE_CACHE" not in os.environ:  # set it to keep compiled kernels between runs
+        folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["STRIDEWISE_CACHE"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        long = [item for item in items if item.get_closest_marker("long")]
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=long)
