@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.dtypes import Array
 
@@ -13,6 +14,9 @@ Shape = tuple[int, ...]
 
 FREE = -1
 """A size that is known only once the inputs are. Ranks are always known."""
+
+Glimpses = Mapping[str, Sequence[Any]]
+"""The entries of late attributes, by field name, with None for each that is not yet known."""
 
 
 class TensorType(NamedTuple):
@@ -49,6 +53,14 @@ class Operator(ABC):
     @abstractmethod
     def evaluate(self, *inputs: Array) -> Array:
         """The result in plain NumPy: the constant folder, and the oracle of the tests."""
+
+    def resolve(self, *inputs: Value) -> Operator:
+        """This operator in its plainest form, as far as the inputs' sizes are known."""
+        return self
+
+    def outline(self, late: Glimpses, *inputs: Value) -> TensorType:
+        """What can be said of the result's type while the attributes in `late` are not bound."""
+        return TensorType(inputs[0].dtype, (FREE,) * inputs[0].rank)
 
 
 @dataclass(eq=False)

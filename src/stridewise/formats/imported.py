@@ -1,0 +1,56 @@
+"""What every reader gives: a graph, and how its inputs and outputs look to the caller."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise.graph import FREE, Graph, Value
+
+Structure = Any
+"""How flat outputs nest. It is an output's position, None, `{"tuple": [...]}`,
+`{"list": [...]}` or `{"dict": [[key, ...], ...]}`."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A free size is a name, and equal names stand for equal sizes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    @classmethod
+    def of(cls, name: str, value: Value, size_names: Sequence[str | None] = ()) -> "Port":
+        """The port for a value. A free size that `size_names` does not name gets its own name."""
+        names = size_names if len(size_names) == value.rank else [None] * value.rank
+        shape = (
+            names[axis] or f"{name}.shape[{axis}]" if size == FREE else size
+            for axis, size in enumerate(value.shape)
+        )
+        return cls(name, value.dtype, tuple(shape))
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    structure: Structure
+
+
+def flat_structure(count: int) -> Structure:
+    """One output by itself, or several in a tuple."""
+    return 0 if count == 1 else {"tuple": list(range(count))}
+
+
+def nest(structure: Structure, flat: Sequence[Any]) -> Any:
+    """The flat outputs, nested as the model gives them."""
+    if structure is None:
+        return None
+    if isinstance(structure, int):
+        return flat[structure]
+    ((kind, parts),) = structure.items()
+    if kind == "dict":
+        return {key: nest(part, flat) for key, part in parts}
+    items = [nest(part, flat) for part in parts]
+    return items if kind == "list" else tuple(items)

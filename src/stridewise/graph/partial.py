@@ -1,0 +1,54 @@
+"""Arithmetic on small tensors of sizes, of which only some entries are known.
+
+It tells that the channel count picked from `[?, 64, ?, ?]` is 64, so that shape arithmetic
+folds, and branches are chosen, as early as they can be.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.dtypes import Array, numpy_dtype
+from stridewise.graph.core import FREE, Operator, Value
+from stridewise.graph.elementwise import Cast, Elementwise
+from stridewise.graph.limits import MAX_SHAPING_ELEMENTS
+from stridewise.graph.movement import Concat, Expand, Gather, Slice, Transpose
+from stridewise.graph.reshaping import Reshaping
+from stridewise.graph.rules import count, widened
+
+
+class Partial(NamedTuple):
+    entries: Array
+    known: Array
+
+    @classmethod
+    def of_shape(cls, value: Value) -> "Partial":
+        sizes = np.array(value.shape, np.int64)
+        return cls(sizes, sizes != FREE)
+
+    @classmethod
+    def of(cls, value: Value) -> "Partial":
+        """All of a constant, and nothing of any other value."""
+        if value.data is None:
+            return cls(np.zeros(value.shape, numpy_dtype(value.dtype)), np.zeros(value.shape, bool))
+        return cls(value.data, np.ones(value.shape, bool))
+
+    def glimpse(self) -> list[Any]:
+        pairs = zip(widened(self.entries).ravel().tolist(), self.known.ravel(), strict=True)
+        return [entry if known else None for entry, known in pairs]
+
+
+def is_small(value: Value) -> bool:
+    return 0 <= count(value.shape) <= MAX_SHAPING_ELEMENTS
+
+
+def propagate(op: Operator, inputs: list[Partial]) -> Partial | None:
+    """What is known of an operator's result, or None if it is not one that this can follow."""
+    entries, known = [x.entries for x in inputs], [x.known for x in inputs]
+    if isinstance(op, Gather) and known[1].all():
+        return Partial(op.evaluate(*entries), op.evaluate(known[0], entries[1]))
+    if isinstance(op, Concat | Expand | Reshaping | Slice | Transpose):
+        return Partial(op.evaluate(*entries), op.evaluate(*known))
+    if isinstance(op, Cast | Elementwise):
+        return Partial(op.evaluate(*entries), np.asarray(np.all(np.broadcast_arrays(*known), 0)))
+    return None

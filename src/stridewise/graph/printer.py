@@ -1,0 +1,37 @@
+"""A graph as text, one line for each node."""
+
+from dataclasses import fields
+
+from stridewise.graph.core import Graph, Node, Value
+from stridewise.graph.rules import quoted, spelled
+
+
+def describe(graph: Graph) -> str:
+    made = (*graph.inputs, *(node.output for node in graph.nodes))
+    numbers = {value: number for number, value in enumerate(made)}
+
+    def mention(value: Value) -> str:
+        if value.data is None:
+            return f"%{numbers.get(value, '?')}"
+        return str(value.data.tolist()) if value.data.size <= 4 else _type(value)
+
+    lines = [f"{mention(x)}: {_type(x)} = input {quoted(x.name)}" for x in graph.inputs]
+    for node in graph.nodes:
+        late = (f"{name}={mention(value)}" for name, value in node.late.items())
+        arguments = ", ".join((*map(mention, node.inputs), *_attributes(node), *late))
+        layers = "  # " + " ".join(map(quoted, node.layers)) if node.layers else ""
+        call = f"{type(node.op).__name__}({arguments})"
+        lines.append(f"{mention(node.output)}: {_type(node.output)} = {call}{layers}")
+    return "\n".join((*lines, "return " + ", ".join(map(mention, graph.outputs))))
+
+
+def _type(value: Value) -> str:
+    return value.dtype + spelled(value.shape)
+
+
+def _attributes(node: Node) -> list[str]:
+    return [
+        f"{field.name}={getattr(node.op, field.name)!r}"
+        for field in fields(node.op)
+        if field.name not in node.late and getattr(node.op, field.name) != field.default
+    ]

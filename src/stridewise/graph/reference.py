@@ -1,0 +1,60 @@
+"""Running a whole graph on its operators' NumPy references. It is slow, and plainly right."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.errors import InputError, ModelError
+from stridewise.graph.builder import Builder
+from stridewise.graph.core import Graph, Value
+from stridewise.graph.rules import shapes_agree, spelled
+from stridewise.graph.sizes import If
+
+
+def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
+    """Adds a graph's nodes to a builder, with other inputs, and gives its outputs there.
+
+    A node that does not fit is an error only if an output needs it, since it may lie in a branch
+    that is not taken.
+    """
+    new: dict[Value, Value | ModelError] = dict(zip(graph.inputs, inputs, strict=True))
+    reads = Counter(graph.outputs)
+    reads.update(x for node in graph.nodes for x in (*node.inputs, *node.late.values()))
+
+    def find(value: Value) -> Value:
+        found = new.get(value, value)
+        if isinstance(found, ModelError):
+            raise found
+        return found
+
+    for node in graph.nodes:
+        try:
+            if isinstance(node.op, If) and (condition := find(node.inputs[0]).data) is not None:
+                new[node.output] = find(node.inputs[1 if condition.all() else 2])
+            else:
+                late = {name: find(value) for name, value in node.late.items()}
+                operands = map(find, node.inputs)
+                new[node.output] = builder.add(node.op, *operands, layer=node.layers, late=late)
+        except ModelError as error:
+            new[node.output] = error
+        for value in (*node.inputs, *node.late.values()):
+            reads[value] -= 1
+            if not reads[value]:
+                new.pop(value, None)  # frees a folded array
+    return [find(value) for value in graph.outputs]
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The graph's outputs for these inputs."""
+    builder = Builder()
+    inputs = [builder.constant(array) for array in arrays]
+    if len(inputs) != len(graph.inputs):
+        raise InputError(f"expected {len(graph.inputs)} inputs, got {len(inputs)}")
+    for want, have in zip(graph.inputs, inputs, strict=True):
+        if want.dtype != have.dtype or not shapes_agree(want.shape, have.shape):
+            raise InputError(
+                f"expected {want.dtype}{spelled(want.shape)}, got {have.dtype}{spelled(have.shape)}"
+            )
+    return [np.asarray(value.data) for value in replay(graph, builder, inputs)]
