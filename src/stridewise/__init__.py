@@ -1,0 +1,60 @@
+"""Convolutional networks on CPUs, compiled to SIMD code from pure Python.
+
+model = stridewise.compile("net.onnx")
+y = model(x)
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from stridewise.cancel import Cancel
+from stridewise.errors import (
+    Cancelled,
+    Error,
+    InputError,
+    ModelError,
+    ResourceError,
+    UnsupportedError,
+)
+from stridewise.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from stridewise import onnx_backend, ops, plan
+    from stridewise.compiling import compile, load
+    from stridewise.model import Model
+    from stridewise.report import Report
+
+__all__ = [
+    "Cancel",
+    "Cancelled",
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Report",
+    "ResourceError",
+    "UnsupportedError",
+    "__version__",
+    "compile",
+    "load",
+    "onnx_backend",
+    "ops",
+    "plan",
+]
+
+# These load on first use, so that importing the package costs neither NumPy nor LLVM.
+_SUBMODULES = ("onnx_backend", "ops", "plan")
+_HOMES = {"compile": "compiling", "load": "compiling", "Model": "model", "Report": "report"}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
