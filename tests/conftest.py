@@ -3,8 +3,6 @@
 import os
 import tempfile
 
-import pytest
-
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked `long`")

@@ -1,0 +1,54 @@
+import math
+import os
+
+import pytest
+
+import stridewise as sw
+from stridewise import settings
+
+
+@pytest.fixture(autouse=True)
+def no_chosen_threads(monkeypatch):
+    monkeypatch.delenv("STRIDEWISE_THREADS", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "200000 100000"}, 2),
+        (
+            "5:memory:/x\n4:cpu,cpuacct:/docker/not-mounted-here",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            0.5,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ("", {}, math.inf),
+    ],
+)
+def test_cgroup_quota(tmp_path, membership, files, quota):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (contents | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text and text + "\n")
+    assert settings.cgroup_quota(tmp_path) == quota
+
+
+@pytest.mark.parametrize(("quota", "threads"), [(0.5, 1), (2.5, 2), (math.inf, 8), (64, 8)])
+def test_threads_follow_the_tighter_of_quota_and_affinity(monkeypatch, quota, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setattr(settings, "cgroup_quota", lambda: quota)
+    assert settings.default_threads() == threads
+
+
+def test_the_environment_overrides_the_thread_count(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_THREADS", "7")
+    assert settings.default_threads() == 7
+
+
+@pytest.mark.parametrize("text", ["0", "-2", "many", "1.5", "99999"])
+def test_a_bad_thread_count_is_refused(monkeypatch, text):
+    monkeypatch.setenv("STRIDEWISE_THREADS", text)
+    with pytest.raises(sw.InputError, match="STRIDEWISE_THREADS"):
+        settings.default_threads()
