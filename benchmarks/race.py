@@ -1,0 +1,113 @@
+"""The method: check each engine's output, then time them in interleaved rounds."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import ENGINES, Problem, Run, Unavailable, pytorch
+from stridewise import settings
+
+TOLERANCE = {"float32": 2e-4, "bfloat16": 3e-2}
+
+
+@dataclass
+class Result:
+    name: str
+    flops: int = 0
+    """As a direct convolution counts them, so Winograd can exceed the CPU's peak."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
+    """Why an engine was not timed."""
+
+    def fastest(self, *, ours: bool) -> str | None:
+        side = [name for name in self.seconds if name.startswith("stridewise") == ours]
+        return min(side, key=self.seconds.__getitem__, default=None)
+
+    @property
+    def speed_up(self) -> float | None:
+        ours, peer = self.fastest(ours=True), self.fastest(ours=False)
+        return self.seconds[peer] / self.seconds[ours] if ours and peer else None
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def median_seconds(
+    runs: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2, pause: float = 0.1
+) -> dict[str, float]:
+    """In each round, every engine gets a turn of `turn` seconds, or of one run if that is longer.
+
+    The pause lets the previous engine's threads stop spinning.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            time.sleep(pause)
+            marks = [time.perf_counter()]
+            while marks[-1] - marks[0] < turn:
+                run()
+                marks.append(time.perf_counter())
+            laps = np.diff(marks).tolist()
+            samples[name] += laps[1:] or laps  # the first lap wakes threads and fills caches
+    return {name: statistics.median(laps) for name, laps in samples.items()}
+
+
+def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: float) -> Result:
+    result, expected = Result(name), pytorch(problem)()
+    runs: dict[str, Run] = {}
+    for engine in engines:
+        ours = engine.startswith("stridewise")
+        try:
+            run = ENGINES[engine](problem)
+            error = result.errors[engine] = relative_error(run(), expected)
+        except Unavailable as reason:
+            result.absent[engine] = str(reason)
+            continue
+        except Exception as failure:  # one engine's failure should not cost the whole table
+            result.absent[engine] = f"FAILED with {failure!r:.300}"
+            continue
+        if not error <= TOLERANCE[problem.precision]:
+            result.absent[engine] = f"FAILED with an error of {error:.1e}"
+            if ours or not error <= TOLERANCE["bfloat16"]:
+                continue
+            del result.absent[engine]  # a peer that is only a little off keeps its place
+        runs[engine] = run
+        if ours and not result.flops:
+            report = problem.model.explain(problem.example.numpy())
+            result.flops = sum(call.flops for call in report.calls)
+    result.seconds = median_seconds(runs, rounds, **pace)
+    return result
+
+
+def race_parser(description: str, engines: list[str], rounds: int = 5) -> argparse.ArgumentParser:
+    """A parser with the options that all races share."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+    def known_engines(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(ENGINES):
+            raise argparse.ArgumentTypeError(f"no such engine: {', '.join(unknown)}")
+        return text.split(",")
+
+    parser.add_argument(
+        "--engines",
+        type=known_engines,
+        default=engines,
+        help=f"some of {','.join(ENGINES)} (cl: channels-last in; native: oneDNN off)",
+    )
+    parser.add_argument("--threads", type=int, default=settings.default_threads())
+    parser.add_argument("--precision", choices=TOLERANCE, default="float32")
+    parser.add_argument("--no-winograd", dest="winograd", action="store_false")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
