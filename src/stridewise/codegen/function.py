@@ -1,0 +1,95 @@
+"""The text of one LLVM function, written an instruction at a time.
+
+Plain text is several times quicker to produce than `llvmlite.ir` objects, and knows `bfloat`.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from stridewise.codegen.target import InstructionSet
+
+
+class Operand(Protocol):
+    @property
+    def type(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+
+def typed(operand: Operand) -> str:
+    return f"{operand.type} {operand.name}"
+
+
+class Function:
+    """`void f(ptr arguments, ptr bases, i64 task, ptr scratch)`: the form of every kernel."""
+
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
+        self.block = "body"
+        self._numbers = itertools.count()
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._lines = self._body
+        self._declarations: dict[str, str] = {}
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def compute(self, instruction: str) -> str:
+        """Emit an instruction that has a result, and give the result's name."""
+        name = self.fresh("%v")
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def intrinsic(self, name: str, result: str, *operands: Operand | str) -> str:
+        """Call `llvm.<name>`. An operand given as text is a type, a space and a value."""
+        texts = [each if isinstance(each, str) else typed(each) for each in operands]
+        if name not in self._declarations:
+            types = [each.split()[0] if isinstance(each, str) else each.type for each in operands]
+            self._declarations[name] = f"declare {result} @llvm.{name}({', '.join(types)})"
+        call = f"call {result} @llvm.{name}({', '.join(texts)})"
+        if result == "void":
+            self.do(call)
+            return ""
+        return self.compute(call)
+
+    def start(self, block: str) -> None:
+        self.block = block
+        self.do(f"{block}:")
+
+    def jump(self, block: str) -> None:
+        self.do(f"br label %{block}")
+
+    def branch(self, condition: str, if_true: str, if_false: str) -> None:
+        self.do(f"br i1 {condition}, label %{if_true}, label %{if_false}")
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit at the top of the function, where a value is in reach of all the rest."""
+        lines, self._lines = self._lines, self._entry
+        yield
+        self._lines = lines
+
+    def text(self, symbol: str) -> str:
+        bits = self.isa.lanes * 32
+        attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        parameters = "ptr %arguments, ptr %bases, i64 %task, ptr %scratch"
+        return "\n".join(
+            (
+                f"define void @{symbol}({parameters}) {attributes} {{",
+                "entry:",
+                *self._entry,
+                "br label %body",
+                "body:",
+                *self._body,
+                "ret void",
+                "}",
+                *self._declarations.values(),
+            )
+        )

@@ -1,0 +1,82 @@
+"""A kernel, and how its arguments reach it as a flat list of 64-bit words."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from stridewise.codegen import system
+from stridewise.codegen.emitter import Emitter
+from stridewise.codegen.function import Function
+from stridewise.codegen.memory import Tensor
+from stridewise.codegen.scalars import Index
+from stridewise.codegen.target import InstructionSet
+
+SCRATCH_BASE = -1
+"""In place of a slot in the table of base addresses: the running thread's scratch."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The fields are all that is fixed at compile time, and their `repr` is the cache key.
+
+    A subclass defines `emit(self, k, **arguments)`, which writes the code of one task.
+    """
+
+    emit: ClassVar[Callable[..., None]]
+
+
+@dataclass(frozen=True)
+class Word:
+    """An integer argument: one word, and an `Index` in the kernel."""
+
+
+@dataclass(frozen=True)
+class TensorParameter:
+    """Words for a base slot, a byte offset, and each size and stride that is None here."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+
+
+Parameter = Word | TensorParameter | None | tuple["Parameter", ...]
+
+
+class Routine(NamedTuple):
+    """One piece of machine code: a kernel, for these kinds of argument, on this CPU."""
+
+    kernel: Kernel
+    parameters: tuple[tuple[str, Parameter], ...]
+    isa: InstructionSet
+
+    def source(self, symbol: str) -> str:
+        function = Function(self.isa)
+        k, positions = Emitter(function), itertools.count()
+
+        def word() -> Index:
+            return (system.argument_words(k) + next(positions)).read()
+
+        def bind(parameter: Parameter) -> object:
+            if isinstance(parameter, tuple):
+                return tuple(map(bind, parameter))
+            if isinstance(parameter, TensorParameter):
+                return _bind_tensor(k, parameter, word)
+            return None if parameter is None else word()
+
+        self.kernel.emit(k, **{name: bind(parameter) for name, parameter in self.parameters})
+        return function.text(symbol)
+
+
+def _bind_tensor(k: Emitter, parameter: TensorParameter, word: Callable[[], Index]) -> Tensor:
+    slot, offset = word(), word()
+    in_table = slot > SCRATCH_BASE
+    entry = (system.base_addresses(k) + slot).only_if(in_table, system.base_addresses(k))
+    base = system.pointer_to(entry.read(), "uint8").only_if(in_table, k.scratch.cast("uint8"))
+    return Tensor(
+        (base + offset).cast(parameter.dtype),
+        tuple(word() if size is None else size for size in parameter.shape),
+        tuple(word() if stride is None else stride for stride in parameter.strides),
+    )

@@ -1,0 +1,158 @@
+"""Pointers and strided tensors of a running kernel. Offsets and strides count elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from stridewise.codegen import halves
+from stridewise.codegen.function import Function, typed
+from stridewise.codegen.scalars import Bool, Index, Int, dot, is_constant
+from stridewise.codegen.vectors import Vector, constant, element_type, splat
+from stridewise.dtypes import ITEM_BYTES
+
+_STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
+
+
+def computed_as(dtype: str) -> str:
+    """The type of the vectors that are loaded from, and stored to, memory of this type."""
+    return "float32" if dtype in halves.HALVES else dtype
+
+
+def first_lanes(function: Function, count: Int, lanes: int) -> Vector:
+    """A mask of the first `count` lanes, where 0 <= count < 2**31."""
+    if isinstance(count, Index):
+        return constant(function, range(lanes), "int32") < splat(count, lanes).convert("int32")
+    return constant(function, [lane < count for lane in range(lanes)], "bool")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Pointer:
+    type: ClassVar[str] = "ptr"
+    function: Function
+    name: str
+    dtype: str
+
+    @property
+    def _stored(self) -> str:
+        return _STORED_AS.get(self.dtype, self.dtype)
+
+    def __add__(self, offset: Int) -> Pointer:
+        if is_constant(offset, 0):
+            return self
+        step = f"getelementptr {element_type(self._stored)}, ptr {self.name}, i64 {offset}"
+        return Pointer(self.function, self.function.compute(step), self.dtype)
+
+    def cast(self, dtype: str) -> Pointer:
+        return replace(self, dtype=dtype)
+
+    def only_if(self, condition: Bool, otherwise: Pointer) -> Pointer:
+        if isinstance(condition, bool):
+            return self if condition else otherwise
+        select = f"select {typed(condition)}, {typed(self)}, {typed(otherwise)}"
+        return replace(self, name=self.function.compute(select))
+
+    def load(self, count: Int | None = None, stride: Int = 1, lanes: int | None = None) -> Vector:
+        """Read `count` elements, `stride` apart, and touch no others.
+
+        The remaining lanes are zero, except that a constant stride of 0 fills every lane.
+        """
+        lanes = lanes or self.function.isa.lanes
+        count = lanes if count is None else count
+        if is_constant(stride, 0):
+            return self._decode(self._load_whole(1)).shuffle([0] * lanes)
+        if isinstance(count, int) and self._is_plain(count, stride, lanes):
+            return self._decode(self._load_whole(count).resized(lanes))
+        zeros = constant(self.function, [0] * lanes, self._stored)
+        mask = first_lanes(self.function, count, lanes)
+        if is_constant(stride, 1):
+            name, source = f"masked.load.{zeros.suffix}.p0", self._aligned("ptr", self.name)
+        else:
+            name, source = f"masked.gather.{zeros.suffix}.v{lanes}p0", self._spread(stride, lanes)
+        loaded = self.function.intrinsic(name, zeros.type, source, mask, zeros)
+        return self._decode(replace(zeros, name=loaded))
+
+    def broadcast(self, lanes: int | None = None) -> Vector:
+        return self.load(stride=0, lanes=lanes)
+
+    def store(self, values: Vector, count: Int | None = None, stride: Int = 1) -> None:
+        """Write the first `count` lanes, `stride` apart, and touch nothing else."""
+        lanes, stored = values.lanes, self._encode(values)
+        count = lanes if count is None else count
+        if isinstance(count, int) and self._is_plain(count, stride, lanes):
+            target = f"ptr {self.name}, align {ITEM_BYTES[self.dtype]}"
+            self.function.do(f"store {typed(stored.resized(count))}, {target}")
+            return
+        if is_constant(stride, 1):
+            name, target = f"masked.store.{stored.suffix}.p0", self._aligned("ptr", self.name)
+        else:
+            name, target = f"masked.scatter.{stored.suffix}.v{lanes}p0", self._spread(stride, lanes)
+        mask = first_lanes(self.function, count, lanes)
+        self.function.intrinsic(name, "void", stored, target, mask)
+
+    def read(self) -> Index:
+        """The integer here."""
+        return self._load_whole(1).first()
+
+    def write(self, number: Int) -> None:
+        if isinstance(number, Index):
+            self.store(splat(number, 1).convert(self.dtype))
+        else:
+            self.store(constant(self.function, [number], self.dtype))
+
+    def prefetch(self, *, level: int = 1, write: bool = False) -> None:
+        """Start to bring this line into a cache. Any address will do: it never faults."""
+        hints = (f"i32 {int(write)}", f"i32 {4 - level}", "i32 1")
+        self.function.intrinsic("prefetch.p0", "void", self, *hints)
+
+    def _is_plain(self, count: int, stride: Int, lanes: int) -> bool:
+        """Whether an ordinary access does it. Without masks, LLVM splits an odd one into parts."""
+        whole = count == lanes or not self.function.isa.has_masks or count.bit_count() == 1
+        return count == 1 or (whole and is_constant(stride, 1))
+
+    def _load_whole(self, lanes: int) -> Vector:
+        result = Vector(self.function, "", self._stored, lanes)
+        load = f"load {result.type}, ptr {self.name}, align {ITEM_BYTES[self.dtype]}"
+        return replace(result, name=self.function.compute(load))
+
+    def _aligned(self, type: str, name: str) -> _Address:
+        return _Address(type, f"align {ITEM_BYTES[self.dtype]} {name}")
+
+    def _spread(self, stride: Int, lanes: int) -> _Address:
+        steps = constant(self.function, range(lanes), "int64")
+        offsets = steps * (splat(stride, lanes) if isinstance(stride, Index) else stride)
+        step = f"getelementptr {element_type(self._stored)}, ptr {self.name}, {typed(offsets)}"
+        return self._aligned(f"<{lanes} x ptr>", self.function.compute(step))
+
+    def _decode(self, stored: Vector) -> Vector:
+        if self.dtype in halves.HALVES:
+            return halves.widen(stored, self.dtype)
+        return stored.convert(self.dtype)
+
+    def _encode(self, values: Vector) -> Vector:
+        if values.dtype != computed_as(self.dtype):
+            raise TypeError(f"cannot store {values.dtype} lanes in {self.dtype} memory")
+        if self.dtype in halves.HALVES:
+            return halves.narrow(values, self.dtype)
+        return values.convert(self._stored)
+
+
+@dataclass(frozen=True, slots=True)
+class _Address:
+    type: str
+    name: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tensor:
+    origin: Pointer
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.origin.dtype
+
+    def at(self, *coordinates: Int) -> Pointer:
+        """The address of an element. Coordinates left off at the end are 0."""
+        return self.origin + dot(coordinates, self.strides[: len(coordinates)])

@@ -1,0 +1,76 @@
+"""What a task loop needs beyond arithmetic: atomics, calls and the floating-point mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stridewise.codegen.emitter import Emitter
+from stridewise.codegen.memory import Pointer
+from stridewise.codegen.scalars import Flag, Index, Int
+
+_X86_FLUSH_AND_READ_AS_ZERO = 0x8040
+_ARM_FLUSH_TO_ZERO = 1 << 24
+
+
+def atomic_read(word: Pointer) -> Index:
+    load = f"load atomic i64, ptr {word.name} seq_cst, align 8"
+    return Index(word.function, word.function.compute(load))
+
+
+def atomic_add(word: Pointer, amount: Int) -> None:
+    word.function.compute(f"atomicrmw add ptr {word.name}, i64 {amount} seq_cst")
+
+
+def atomic_replace(word: Pointer, expected: Int, new: Int) -> Flag:
+    """Write `new` if the word still holds `expected`, and say whether it did."""
+    function = word.function
+    pair = function.compute(f"cmpxchg ptr {word.name}, i64 {expected}, i64 {new} seq_cst seq_cst")
+    return Flag(function, function.compute(f"extractvalue {{i64, i1}} {pair}, 1"))
+
+
+def pointer_to(address: Index, dtype: str = "int64") -> Pointer:
+    function = address.function
+    return Pointer(function, function.compute(f"inttoptr i64 {address} to ptr"), dtype)
+
+
+def argument_words(k: Emitter) -> Pointer:
+    return Pointer(k.function, "%arguments", "int64")
+
+
+def base_addresses(k: Emitter) -> Pointer:
+    return Pointer(k.function, "%bases", "int64")
+
+
+def call_kernel(k: Emitter, code: Index, arguments: Pointer, task: Int) -> None:
+    """Run a task of another kernel, with this one's bases and scratch."""
+    operands = f"ptr {arguments.name}, ptr %bases, i64 {task}, ptr %scratch"
+    k.function.do(f"call void {pointer_to(code).name}({operands})")
+
+
+def call_plain(k: Emitter, code: Index) -> None:
+    """Call a C function that takes nothing."""
+    k.function.do(f"call void {pointer_to(code).name}()")
+
+
+def pause(k: Emitter) -> None:
+    """Tell the core that this is a spin loop."""
+    if k.isa.architecture == "x86_64":
+        k.function.intrinsic("x86.sse2.pause", "void")
+    else:
+        k.function.intrinsic("aarch64.hint", "void", "i32 1")
+
+
+@contextmanager
+def denormals_flushed(k: Emitter) -> Iterator[None]:
+    function = k.function
+    if k.isa.architecture == "x86_64":
+        saved, flushing = k.stack(1, "uint32"), k.stack(1, "uint32")
+        function.intrinsic("x86.sse.stmxcsr", "void", saved)
+        flushing.write(saved.read() | _X86_FLUSH_AND_READ_AS_ZERO)
+        function.intrinsic("x86.sse.ldmxcsr", "void", flushing)
+        yield
+        function.intrinsic("x86.sse.ldmxcsr", "void", saved)
+    else:
+        mode = Index(function, function.intrinsic("aarch64.get.fpcr", "i64"))
+        function.intrinsic("aarch64.set.fpcr", "void", mode | _ARM_FLUSH_TO_ZERO)
+        yield
+        function.intrinsic("aarch64.set.fpcr", "void", mode)

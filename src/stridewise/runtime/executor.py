@@ -1,0 +1,137 @@
+"""Runs programs on threads, in arenas that it keeps from one run to the next."""
+
+import ctypes
+import functools
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from stridewise.cancel import Cancel
+from stridewise.codegen import Routine, host_targets, jit
+from stridewise.errors import Cancelled
+from stridewise.runtime import pages
+from stridewise.runtime.loop import LINE, Field, TaskLoop
+from stridewise.runtime.program import Program
+from stridewise.runtime.threads import POOL, yield_address
+
+CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
+CYCLES_WORTH_A_THREAD = 60_000
+
+_NEVER = Cancel()
+_YIELD_ADDRESS = yield_address()
+_DONE, _ACTIVE, _STOP, _SHARES = map(int, (Field.DONE, Field.ACTIVE, Field.STOP, Field.SHARES))
+
+
+@functools.cache
+def _task_loop() -> Callable[[int, int, int, int], None]:
+    address = jit.address_of(Routine(TaskLoop(), (), host_targets()[-1].isa))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address)
+
+
+class _Arena:
+    def __init__(self, size: int) -> None:
+        self.memory = pages.allocate(size, "Working memory for this input")
+        self.size, self.address = size, self.memory.ctypes.data
+
+
+class Executor:
+    """Any number of Python threads may run programs at once: each gets an arena of its own."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._idle: list[_Arena] = []
+
+    def run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None) -> None:
+        """`addresses` are those of the first element of each input, then of each output."""
+        arena = self._take_arena(program)
+        _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER).finish()
+        self._idle.append(arena)
+
+    def profile(self, program: Program, addresses: Sequence[int]) -> list[float]:
+        """Run the program, and give the seconds that each call took."""
+        arena, threads = self._take_arena(program), self._threads_for(program)
+        _Run(program, arena, addresses, threads, _NEVER).finish()  # first touches are slow
+        seconds = []
+        for step in [replace(program, calls=(call,)) for call in program.calls]:
+            start = time.perf_counter()
+            _Run(step, arena, addresses, threads, _NEVER).finish()
+            seconds.append(time.perf_counter() - start)
+        self._idle.append(arena)
+        return seconds
+
+    def release(self) -> None:
+        self._idle.clear()
+
+    def _threads_for(self, program: Program) -> int:
+        return min(self.threads, program.widest, 1 + int(program.cycles / CYCLES_WORTH_A_THREAD))
+
+    def _take_arena(self, program: Program) -> _Arena:
+        size = program.arena_bytes + self._threads_for(program) * program.scratch_bytes
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            return _Arena(size)
+        if arena.size >= size:
+            return arena
+        del arena  # before its successor takes up room
+        return _Arena(size)
+
+
+class _Run:
+    """One run's state. A late helper holds on to it, and finds nothing left to do."""
+
+    def __init__(
+        self,
+        program: Program,
+        arena: _Arena,
+        addresses: Sequence[int],
+        threads: int,
+        cancel: Cancel,
+    ) -> None:
+        self.program, self.threads, self.cancel = program, threads, cancel
+        self.scratch = arena.address + program.arena_bytes
+        self.bases = array("q", (0, arena.address, *addresses))
+        self.state = array(
+            "q",
+            (
+                program.table_address,
+                len(program.calls),
+                threads,
+                cancel.address,
+                _YIELD_ADDRESS,
+                CYCLES_BETWEEN_SIGNAL_CHECKS,
+            ),
+        )
+        self.state.frombytes(bytes(8 * (_SHARES + threads * LINE - len(self.state))))
+        self.loop = _task_loop()
+
+    def work(self, thread: int) -> None:
+        scratch = self.scratch + thread * self.program.scratch_bytes
+        self.loop(self.state.buffer_info()[0], self.bases.buffer_info()[0], thread, scratch)
+
+    def finish(self) -> None:
+        try:
+            if self.threads > 1:
+                POOL.offer(self.work, self.threads - 1)
+            while True:
+                self.work(0)
+                if self.state[_DONE] == self.program.tasks:
+                    return
+                if self.cancel.is_set():
+                    raise Cancelled("The run was cancelled.")
+        except BaseException:
+            self._drain()
+            raise
+
+    def _drain(self) -> None:
+        """Wait for the running tasks, which still use the arena and the caller's arrays."""
+        self.state[_STOP] = 1
+        while True:
+            try:
+                self.work(0)  # leaves at once; its atomics order the write above before the read
+                if not self.state[_ACTIVE]:
+                    return
+                time.sleep(1e-4)
+            except KeyboardInterrupt:
+                continue  # a second Ctrl-C must not free memory under a task

@@ -1,0 +1,118 @@
+"""The native loop that every thread of a run is in.
+
+Each call's tasks are dealt into one contiguous share per thread. A thread works through its own
+share, which keeps it on the same part of the image from layer to layer, and then takes from the
+others. A call is over when its tasks are done, so a thread that is late or asleep blocks nobody.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from stridewise.codegen import (
+    CACHE_LINE,
+    Bool,
+    Emitter,
+    Index,
+    Int,
+    Kernel,
+    Pointer,
+    choose,
+    maximum,
+    system,
+)
+from stridewise.runtime.program import Column
+
+LINE = CACHE_LINE // 8
+CALL_STEP = 1 << 40
+"""A share's counter holds the call that it is in, times this, plus the tasks taken from it."""
+
+SPINS_BEFORE_YIELDING = 200
+CYCLES_PER_YIELD = 20_000
+
+
+class Field(IntEnum):
+    """The words of a run's state. Those that change have a cache line each."""
+
+    TABLE = 0
+    CALLS = 1
+    THREADS = 2
+    CANCEL_ADDRESS = 3
+    YIELD_ADDRESS = 4
+    CALLER_CYCLES = 5
+    """How much work thread 0 does before it returns to Python, so that signals are seen."""
+    STOP = 6
+    DONE = LINE
+    ACTIVE = 2 * LINE
+    SHARES = 3 * LINE
+
+
+@dataclass(frozen=True)
+class TaskLoop(Kernel):
+    """Its arguments are the run's state, and its task is the thread's number."""
+
+    def emit(self, k: Emitter) -> None:
+        state = system.argument_words(k)
+        system.atomic_add(state + Field.ACTIVE.value, 1)
+        with system.denormals_flushed(k):
+            _Worker(k, state).work()
+        system.atomic_add(state + Field.ACTIVE.value, -1)
+
+
+class _Worker:
+    def __init__(self, k: Emitter, state: Pointer) -> None:
+        self.k, self.state = k, state
+        self.threads = self.field(Field.THREADS).read()
+        self.cancel = system.pointer_to(self.field(Field.CANCEL_ADDRESS).read())
+        budget = choose(k.task > 0, 1 << 62, self.field(Field.CALLER_CYCLES).read())
+        self.cycles_left = k.variable(k.index(budget))
+
+    def field(self, field: Field) -> Pointer:
+        return self.state + field.value
+
+    def must_leave(self) -> Bool:
+        stopped = system.atomic_read(self.field(Field.STOP)) | system.atomic_read(self.cancel)
+        return (stopped > 0) | (self.cycles_left.value < 0)
+
+    def work(self) -> None:
+        k = self.k
+        table = system.pointer_to(self.field(Field.TABLE).read())
+        tasks_so_far = k.variable(k.index(0))
+        with k.section() as leave, k.range(self.field(Field.CALLS).read()) as call:
+            row = table + call * len(Column)
+            tasks_so_far.value += (row + Column.TASKS.value).read()
+            with k.section() as skip, k.range(self.threads) as turn:
+                skip(system.atomic_read(self.field(Field.DONE)) >= tasks_so_far.value)
+                self.drain_share(call, row, (k.task + turn) % self.threads)
+            self.wait_for(tasks_so_far.value)
+            leave(self.must_leave())
+
+    def drain_share(self, call: Int, row: Pointer, share: Int) -> None:
+        k = self.k
+        code, arguments, tasks, cycles = ((row + column.value).read() for column in Column)
+        first, stop = tasks * share // self.threads, tasks * (share + 1) // self.threads
+        counter = self.field(Field.SHARES) + share * LINE
+        finished = k.variable(k.index(0))
+        with k.section(repeat=True) as leave:
+            seen = system.atomic_read(counter)
+            ticket = maximum(seen, call * CALL_STEP)
+            task = first + (ticket - call * CALL_STEP)
+            leave((task >= stop) | self.must_leave())
+            with k.when(system.atomic_replace(counter, seen, ticket + 1)):
+                system.call_kernel(k, code, system.pointer_to(arguments), task)
+                finished.value += 1
+                self.cycles_left.value -= cycles
+        with k.when(finished.value > 0):
+            system.atomic_add(self.field(Field.DONE), finished.value)
+
+    def wait_for(self, tasks: Index) -> None:
+        k = self.k
+        spins = k.variable(k.index(0))
+        with k.section(repeat=True) as leave:
+            leave((system.atomic_read(self.field(Field.DONE)) >= tasks) | self.must_leave())
+            spins.value += 1
+            for patient in k.either(spins.value < SPINS_BEFORE_YIELDING):
+                if patient:
+                    system.pause(k)
+                else:
+                    system.call_plain(k, self.field(Field.YIELD_ADDRESS).read())
+                    self.cycles_left.value -= CYCLES_PER_YIELD

@@ -1,0 +1,35 @@
+"""Memory straight from the system: zeroed, page-aligned, and given back when it is dropped."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stridewise.errors import ResourceError
+
+HUGE_PAGE = 2 << 20
+
+Bytes = NDArray[np.uint8]
+
+
+def allocate(size: int, purpose: str) -> Bytes:
+    """`size` bytes, on huge pages if they are many and the system has them."""
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
+    length = max(1, -(-size // alignment) * alignment + alignment - 1)
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(-1, length)
+        else:
+            pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)  # a forked child gets its own
+    except (OSError, OverflowError, MemoryError) as error:
+        raise ResourceError(
+            f"{purpose} needs {size:,} bytes, which the system refused. Use a smaller input."
+        ) from error
+    if alignment > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # only a hint
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(pages, np.uint8)
+    skipped = -whole.ctypes.data % alignment
+    return whole[skipped : skipped + size]

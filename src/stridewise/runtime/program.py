@@ -1,0 +1,58 @@
+"""A program: calls that run one after another, each split into tasks that run side by side."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.int64]
+
+ABSOLUTE_BASE, ARENA_BASE, FIRST_ARRAY_BASE = range(3)
+"""Slots in a run's table of base addresses. The caller's inputs and outputs come last."""
+
+
+class Column(IntEnum):
+    """Of the table that the task loop reads, with one row per call."""
+
+    CODE = 0
+    ARGUMENTS = 1
+    TASKS = 2
+    TASK_CYCLES = 3
+
+
+@dataclass(frozen=True)
+class Call:
+    layers: tuple[str, ...]
+    kernel: str
+    detail: str
+    flops: int
+    tasks: int
+    cycles: float
+    """The cost model's estimate, on one core."""
+    is_conversion: bool
+    considered: tuple[str, ...]
+    code: int = field(repr=False)
+    arguments: Words = field(repr=False)
+
+
+@dataclass(eq=False)
+class Program:
+    calls: tuple[Call, ...]
+    arena_bytes: int
+    scratch_bytes: int
+    """For each thread."""
+    weight_bytes: int
+    referenced: tuple[object, ...] = field(repr=False)
+    """The owners of the memory whose addresses the arguments hold."""
+
+    def __post_init__(self) -> None:
+        rows = [
+            (call.code, call.arguments.ctypes.data, call.tasks, int(call.cycles / call.tasks) + 1)
+            for call in self.calls
+        ]
+        self.table: Words = np.array(rows, np.int64).reshape(-1, len(Column))
+        self.table_address: int = self.table.ctypes.data
+        self.tasks = sum(call.tasks for call in self.calls)
+        self.widest = max((call.tasks for call in self.calls), default=1)
+        self.cycles = sum(call.cycles for call in self.calls)

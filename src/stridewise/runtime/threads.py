@@ -1,0 +1,52 @@
+"""The helper threads, shared by every model. They sleep between runs."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+
+def yield_address() -> int:
+    """The address of the system's function that hands the core to another thread."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[int], None], int]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._size = 0
+
+    def offer(self, work: Callable[[int], None], helpers: int) -> None:
+        """Have `work(1)` to `work(helpers)` called, each as soon as a thread is free."""
+        if self._size < helpers:
+            self._grow(helpers)
+        for number in range(1, min(helpers, self._size) + 1):
+            self._jobs.put((work, number))
+
+    def _grow(self, size: int) -> None:
+        with self._lock:
+            while self._size < size:
+                name = f"stridewise-{self._size + 1}"
+                threading.Thread(target=self._serve, name=name, daemon=True).start()
+                self._size += 1
+
+    def _serve(self) -> None:
+        while True:
+            work, number = self._jobs.get()
+            work(number)
+            del work  # or a sleeping thread would keep its last program alive
+
+
+POOL = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.forget_threads)
