@@ -1,0 +1,1 @@
+"""One file per kernel family, each written once for every target."""

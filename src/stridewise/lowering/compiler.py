@@ -1,0 +1,83 @@
+"""From a graph whose sizes are all known to a program."""
+
+import threading
+from collections.abc import Sequence
+
+from stridewise import passes
+from stridewise.codegen import Target, default_target
+from stridewise.errors import Error
+from stridewise.graph import Graph, Node
+from stridewise.graph.fused import as_fused
+from stridewise.lowering.constants import Constants
+from stridewise.lowering.context import Context, Options
+from stridewise.lowering.launch import Launch, PlannedCall
+from stridewise.lowering.link import Progress, link
+from stridewise.lowering.rules import RULES
+from stridewise.lowering.views import Buffer, View, row_major
+from stridewise.passes.fuse import fuse
+from stridewise.runtime import Executor, Program
+from stridewise.runtime.program import FIRST_ARRAY_BASE
+
+Strides = Sequence[tuple[int, ...]]
+
+
+class Compiler:
+    """Lowers one model, for any number of input shapes, which share its packed weights."""
+
+    def __init__(
+        self,
+        *,
+        precision: str = "float32",
+        winograd: bool = True,
+        threads: int = 1,
+        dynamic: bool = False,
+        persist: bool = True,
+        target: Target | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        target = target or default_target()
+        self.options, self.progress = Options(target, precision, winograd, dynamic), progress
+        self._lock = threading.Lock()
+
+        def run(launch: Launch) -> None:
+            Executor(threads).run(link([PlannedCall("pack", [launch])], target), ())
+
+        self._constants = Constants(run, persist=persist)
+
+    def lower(self, graph: Graph, input_strides: Strides, output_strides: Strides) -> Program:
+        graph = fuse(passes.canonicalize(graph))
+        arrays = zip(
+            (*graph.inputs, *graph.outputs), (*input_strides, *output_strides), strict=True
+        )
+        views = [
+            View(Buffer(base), value.dtype, value.shape, tuple(strides))
+            for base, (value, strides) in enumerate(arrays, start=FIRST_ARRAY_BASE)
+        ]
+        outputs = list(zip(graph.outputs, views[len(graph.inputs) :], strict=True))
+        with self._lock:
+            context = Context(graph, self.options, self._constants)
+            for value, view in zip(graph.inputs, views, strict=False):
+                context.bind(value, view)
+            for value, view in outputs:
+                context.reserve(value, view)
+            for node in graph.nodes:
+                _lower_node(context, node)
+            context.node = None
+            for value, view in outputs:
+                context.copy(context.view(value), view)
+            return link(context.calls, self.options.target, self.progress)
+
+    def release(self) -> None:
+        self._constants.release()
+
+
+def _lower_node(context: Context, node: Node) -> None:
+    context.node, result = node, node.output
+    if 0 in result.shape:
+        context.bind(result, context.temporary(result.dtype, result.shape, row_major(result.rank)))
+        return
+    try:
+        RULES[type(as_fused(node.op).core)](context, node)
+    except Error as error:
+        error.add_note(f"in layer {', '.join(map(repr, node.layers))}")
+        raise

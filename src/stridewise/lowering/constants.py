@@ -1,0 +1,81 @@
+"""A model's constants, and the packed forms of its weights, kept from one program to the next."""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from stridewise import cache
+from stridewise.dtypes import ITEM_BYTES, Array
+from stridewise.graph import Value
+from stridewise.lowering.launch import Launch
+from stridewise.lowering.views import Buffer, View
+from stridewise.runtime import pages
+from stridewise.runtime.program import ABSOLUTE_BASE
+
+SMALLEST_CACHED_BYTES = 1 << 18
+"""Anything smaller is packed in less time than it takes to open a file."""
+
+
+def _buffer_of(data: Array) -> Buffer:
+    return Buffer(ABSOLUTE_BASE, data.nbytes, data.ctypes.data, data)
+
+
+class Constants:
+    def __init__(self, run: Callable[[Launch], None], *, persist: bool) -> None:
+        self._run, self._persist = run, persist
+        self._views = weakref.WeakKeyDictionary[Value, View]()
+        self._packed = weakref.WeakKeyDictionary[Buffer, dict[Hashable, Buffer]]()
+        self._maps = weakref.WeakKeyDictionary[Buffer, mmap.mmap]()
+
+    def view(self, value: Value) -> View:
+        if value not in self._views:
+            data = np.require(value.data, requirements="A")
+            strides = tuple(stride // ITEM_BYTES[value.dtype] for stride in data.strides)
+            self._views[value] = View(_buffer_of(data), value.dtype, value.shape, strides)
+        return self._views[value]
+
+    def packed(
+        self, weights: View, form: Hashable, size: int, packer: Callable[[Buffer], Launch]
+    ) -> Buffer:
+        """`size` bytes made from constant weights. `form` must say all that `packer` does."""
+        forms = self._packed.setdefault(weights.buffer, {})
+        key = (form, size, weights.dtype, weights.offset, weights.shape, weights.strides)
+        if key not in forms:
+            if self._persist and size >= SMALLEST_CACHED_BYTES:
+                forms[key] = self._through_cache(_digest(weights, key), size, packer)
+            else:
+                forms[key] = _buffer_of(self._pack(size, packer))
+        return forms[key]
+
+    def release(self) -> None:
+        """Take the weights that the cache holds out of RAM. They page back in when read."""
+        for mapped in list(self._maps.values()):
+            with contextlib.suppress(AttributeError, OSError):  # not every system has the advice
+                mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _pack(self, size: int, packer: Callable[[Buffer], Launch]) -> Array:
+        data = pages.allocate(size, "A layer's packed weights")
+        self._run(packer(_buffer_of(data)))
+        return data
+
+    def _through_cache(self, key: str, size: int, packer: Callable[[Buffer], Launch]) -> Buffer:
+        stored = cache.load("weights", key)
+        if stored is None:
+            data = self._pack(size, packer)
+            cache.store("weights", key, data.data)
+            stored = cache.load("weights", key)
+            if stored is None:
+                return _buffer_of(data)
+        buffer = _buffer_of(np.frombuffer(stored, np.uint8))
+        if isinstance(stored.obj, mmap.mmap):
+            self._maps[buffer] = stored.obj
+        return buffer
+
+
+def _digest(weights: View, key: Hashable) -> str:
+    data = np.asarray(weights.buffer.data)
+    in_memory_order = data.ravel(order="K")  # no copy for a transposed matrix
+    return cache.digest(repr((key, data.shape, data.strides)), in_memory_order.view(np.uint8).data)

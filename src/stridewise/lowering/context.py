@@ -1,0 +1,163 @@
+"""What a lowering rule works with: the views of its inputs, a place for its result, the calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stridewise.codegen import CACHE_LINE, Target
+from stridewise.dtypes import ITEM_BYTES, Array
+from stridewise.graph import Concat, Graph, Node, Reshape, Shape, Transpose, Value
+from stridewise.graph.fused import IDENTITY
+from stridewise.lowering.constants import Constants
+from stridewise.lowering.costs import round_up
+from stridewise.lowering.launch import PlannedCall
+from stridewise.lowering.strided import map_launch
+from stridewise.lowering.views import Buffer, Order, View, innermost, new_view
+
+CROWDED_PITCH_BYTES = 1024
+"""Pixels that are a multiple of this apart fall into a sixteenth of the cache's sets, or fewer."""
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    precision: str = "float32"
+    winograd: bool = True
+    dynamic: bool = False
+    """Other input sizes will follow, so compile-time choices should suit a whole size class."""
+
+
+class Context:
+    def __init__(self, graph: Graph, options: Options, constants: Constants) -> None:
+        self.options, self.target, self.constants = options, options.target, constants
+        self.consumers = graph.consumers()
+        self.calls: list[PlannedCall] = []
+        self.statistics: dict[Value, View] = {}
+        """The partial sums that the producer of a value gathered."""
+        self.node: Node | None = None
+        """The one that is being lowered."""
+        self._outputs = set(graph.outputs)
+        self._numbers = {node: number for number, node in enumerate(graph.nodes)}
+        self._views: dict[Value, View] = {}
+        self._homes: dict[Value, View] = {}
+        self._conversions: dict[tuple[Value, int], View] = {}
+        self._needed_until: dict[Buffer, int] = {}
+
+    def add(self, call: PlannedCall) -> None:
+        call.layers = call.layers or (self.node.layers if self.node else ())
+        self.calls.append(call)
+
+    def copy(self, source: View, destination: View, *, is_conversion: bool = True) -> None:
+        if destination.size and not source.same_elements(destination):
+            launch = map_launch(self.target, IDENTITY, [source], destination)
+            name = "convert" if is_conversion else "copy"
+            self.add(PlannedCall(name, [launch], is_conversion=is_conversion))
+
+    def view(self, value: Value) -> View:
+        return self._views[value] if value.data is None else self.constants.view(value)
+
+    def constant(self, data: Array) -> View:
+        """A table that a rule has worked out."""
+        return self.constants.view(Value.constant(data))
+
+    def with_unit_stride(self, value: Value, axis: int) -> View:
+        """A view in which `axis` is contiguous, through a conversion call if need be."""
+        view = self.view(value)
+        if view.is_unit(axis):
+            return view
+        if (value, axis) not in self._conversions:
+            converted = self.temporary(value.dtype, value.shape, innermost(axis, value.rank))
+            self.copy(view, converted)
+            self._conversions[value, axis] = converted
+        return self._conversions[value, axis]
+
+    def temporary(self, dtype: str, shape: Shape, order: Order) -> View:
+        """A new arena buffer, in which the innermost axis may be padded."""
+        if len(shape) < 2 or (order[-1] == len(shape) - 1 and shape[-1] < self.target.lanes):
+            return new_view(dtype, shape, order)
+        return new_view(dtype, shape, order, self._pitch(dtype, shape[order[-1]]))
+
+    def bind(self, value: Value, view: View) -> None:
+        """Say where a value is."""
+        self._views[value] = view
+        readers = [self._numbers[node] for node in self.consumers[value]]
+        last = len(self._numbers) if value in self._outputs else max(readers, default=0)
+        self._needed_until[view.buffer] = max(last, self._needed_until.get(view.buffer, 0))
+
+    def reserve(self, value: Value, view: View) -> None:
+        """Say where a value should end up, so that its producer can write it there."""
+        self._homes.setdefault(value, view)
+        self._needed_until[view.buffer] = len(self._numbers)
+
+    def place(
+        self,
+        value: Value,
+        order: Order,
+        *,
+        accepts: Callable[[View], bool] = lambda view: True,
+        overwrites: Sequence[Value] = (),
+    ) -> View:
+        """Choose and bind the memory that the current node writes its result to.
+
+        That is the caller's array or a part of a concatenation, in whatever layout, if the kernel
+        `accepts` it. Otherwise it has the given order, and may be the memory of one of
+        `overwrites`: inputs of which the kernel reads each element just before it writes that one.
+        """
+        view = self._destination(value, order)
+        if view is None or not accepts(view) or self._burdens_readers(value, view, order):
+            fresh = self.temporary(value.dtype, value.shape, order)
+            spent = (self.view(each) for each in overwrites if self._can_overwrite(each, fresh))
+            view = next(spent, fresh)
+        self.bind(value, view)
+        return view
+
+    def _pitch(self, dtype: str, size: int) -> int:
+        whole_vectors = round_up(size, self.target.lanes)
+        pitch = whole_vectors if 4 * whole_vectors <= 5 * size else size
+        crowded = pitch * ITEM_BYTES[dtype] % CROWDED_PITCH_BYTES == 0
+        return pitch + crowded * (CACHE_LINE // ITEM_BYTES[dtype])
+
+    def _destination(self, value: Value, order: Order | None) -> View | None:
+        """Where the value is wanted in the end. With an `order`, concatenations get a buffer."""
+        if value in self._homes:
+            return self._homes[value]
+        for node in self.consumers[value]:
+            if (view := self._destination_through(node, value, order)) is not None:
+                return view
+        return None
+
+    def _destination_through(self, node: Node, value: Value, order: Order | None) -> View | None:
+        op, result = node.op, node.output
+        if isinstance(op, Reshape):
+            whole = self._destination(result, None)
+            return whole and whole.reshaped(value.shape)
+        if isinstance(op, Transpose):
+            inverse = [op.permutation.index(axis) for axis in range(value.rank)]
+            whole = self._destination(result, order and tuple(inverse[axis] for axis in order))
+            return whole and whole.transposed(inverse)
+        if not isinstance(op, Concat):
+            return None
+        whole = self._destination(result, order)
+        if order and (whole is None or self._burdens_readers(result, whole, order)):
+            whole = self.temporary(result.dtype, result.shape, order)
+        if whole is None:
+            return None
+        self._homes[result] = whole
+        self.reserve(result, whole)
+        start = sum(each.shape[op.axis] for each in node.inputs[: node.inputs.index(value)])
+        return whole.sliced(op.axis, range(start, start + value.shape[op.axis]))
+
+    def _burdens_readers(self, value: Value, view: View, order: Order) -> bool:
+        """Whether a destination in a foreign layout would be forced on other readers too."""
+        uses = len(self.consumers[value]) + (value in self._outputs)
+        return uses > 1 and bool(order) and not view.is_unit(order[-1])
+
+    def _can_overwrite(self, value: Value, wanted: View) -> bool:
+        view, node = self.view(value), self.node
+        return (
+            node is not None
+            and view.buffer.in_arena
+            and (view.dtype, view.shape) == (wanted.dtype, wanted.shape)
+            and view.same_elements(view.strided(wanted.shape, wanted.strides))
+            and self._needed_until[view.buffer] <= self._numbers[node]
+            and sum(self.view(each).buffer is view.buffer for each in node.inputs) == 1
+        )

@@ -1,0 +1,58 @@
+"""The machine as the cost model sees it, in cycles of one core. No stopwatch is ever consulted."""
+
+from stridewise.codegen import Target
+from stridewise.graph.fused import Formula
+
+FMAS_PER_CYCLE = 2
+"""Vector instructions."""
+L2_BYTES_PER_CYCLE = 40
+L3_BYTES_PER_CYCLE = 16
+MEMORY_BYTES_PER_CYCLE = 7
+
+CALL_CYCLES = 3_000
+"""What it costs each core to finish one call and start the next."""
+SHORTEST_TASK_CYCLES = 6_000
+ENOUGH_TASKS = 256
+LONGEST_TASK_CYCLES = 20_000_000
+"""So that a cancelled run stops soon."""
+
+_ONE_INSTRUCTION = {"add", "subtract", "multiply", "relu", "negate", "abs", "cast"}
+_A_FEW_INSTRUCTIONS = {"leaky_relu", "clip", "minimum", "maximum", "hard_sigmoid", "hard_swish"}
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, step: int) -> int:
+    return ceil_div(number, step) * step
+
+
+def even_share(total: int, most: int, step: int = 1) -> int:
+    """The size, a multiple of `step`, of the fewest equal parts that are no larger than `most`."""
+    units = max(1, ceil_div(total, step))
+    return ceil_div(units, ceil_div(units, max(1, most // step))) * step
+
+
+def wanted_tasks(cycles: float) -> int:
+    """How many tasks to cut this much work into. It never depends on the thread count."""
+    worthwhile = min(ENOUGH_TASKS, int(cycles / SHORTEST_TASK_CYCLES))
+    return max(1, worthwhile, int(cycles / LONGEST_TASK_CYCLES))
+
+
+def streaming_cycles(target: Target, moved_bytes: float, footprint_bytes: float) -> float:
+    """To read or write bytes of some data that is `footprint_bytes` large."""
+    if footprint_bytes <= target.l2_bytes // 2:
+        return moved_bytes / L2_BYTES_PER_CYCLE
+    if footprint_bytes <= target.l3_bytes // 2:
+        return moved_bytes / L3_BYTES_PER_CYCLE
+    return moved_bytes / MEMORY_BYTES_PER_CYCLE
+
+
+def formula_cycles(formula: Formula) -> float:
+    """For one vector."""
+    functions = [step.function for step in formula.steps if step.function != "literal"]
+    return sum(
+        0.4 if name in _ONE_INSTRUCTION else 1 if name in _A_FEW_INSTRUCTIONS else 7
+        for name in functions
+    )

@@ -1,0 +1,130 @@
+"""The arguments for a kernel's source and sink, from the node that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stridewise.errors import UnsupportedError
+from stridewise.graph import Node, Value
+from stridewise.graph.fused import ChannelMeans, Formula, NormFactors, as_fused
+from stridewise.kernels.sink import Moment
+from stridewise.kernels.source import Piece
+from stridewise.lowering.context import Context
+from stridewise.lowering.costs import round_up
+from stridewise.lowering.launch import Argument
+from stridewise.lowering.views import View, innermost, new_view, row_major
+
+SPATIAL_AXES = {0: (), 1: (2,), 2: (0, 2), 3: (0, 1, 2)}
+"""Which of depth, height and width stand for the axes of each spatial rank.
+
+An image's rows are the depth, because that is the axis along which kernels keep a rolling window.
+"""
+
+Triple = tuple[int, int, int]
+
+
+def three_axes(values: Sequence[int], filler: int) -> Triple:
+    if len(values) > 3:
+        raise UnsupportedError(f"It has {len(values)} spatial axes, and kernels take at most 3.")
+    given = dict(zip(SPATIAL_AXES[len(values)], values, strict=True))
+    return given.get(0, filler), given.get(1, filler), given.get(2, filler)
+
+
+def volume(view: View) -> View:
+    """[sample, channel, depth, height, width], from any spatial rank."""
+    shape, strides = three_axes(view.shape[2:], 1), three_axes(view.strides[2:], 0)
+    return view.strided(view.shape[:2] + shape, view.strides[:2] + strides)
+
+
+def _with_fixed_pitch(view: View) -> View:
+    return view.fixing(4) if view.is_unit(1) else view
+
+
+@dataclass(frozen=True)
+class Input:
+    """For each piece, its volume and then its prologue's operands, broadcast to the same shape."""
+
+    prologues: tuple[Formula, ...]
+    views: tuple[tuple[View, ...], ...]
+
+    @property
+    def first(self) -> View:
+        return self.views[0][0]
+
+    @property
+    def channels(self) -> int:
+        return sum(piece[0].shape[1] for piece in self.views)
+
+    def pieces(self, groups: int = 1) -> tuple[Piece, ...]:
+        return tuple(
+            Piece(views[0].shape[1] // groups, prologue)
+            for views, prologue in zip(self.views, self.prologues, strict=True)
+        )
+
+    def changed(self, change: Callable[[View], View]) -> Input:
+        return Input(self.prologues, tuple(tuple(map(change, piece)) for piece in self.views))
+
+    def argument(self) -> Argument:
+        return tuple(tuple(map(_with_fixed_pitch, piece)) for piece in self.views)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A volume, and its epilogue's operands, broadcast to the same shape."""
+
+    epilogue: Formula
+    view: View
+    operands: tuple[View, ...] = ()
+    statistics: View | None = None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.view, *self.operands)
+
+    def changed(self, change: Callable[[View], View]) -> Output:
+        return replace(self, view=change(self.view), operands=tuple(map(change, self.operands)))
+
+    def argument(self) -> Argument:
+        operands = tuple(map(_with_fixed_pitch, self.operands))
+        statistics = self.statistics and self.statistics.fixing(2)
+        return (_with_fixed_pitch(self.view), operands, statistics)
+
+
+def input_of(context: Context, node: Node, *, channels_last: bool = True) -> Input:
+    """With `channels_last`, a piece in any other layout is converted first."""
+    op = as_fused(node.op)
+    views = []
+    for x, *operands in op.split(node.inputs)[0]:
+        view = context.with_unit_stride(x, 1) if channels_last else context.view(x)
+        others = (context.view(each).broadcast_to(x.shape) for each in operands)
+        views.append(tuple(map(volume, (view, *others))))
+    return Input(op.prologues, tuple(views))
+
+
+def output_of(context: Context, node: Node) -> Output:
+    """Place the result of a kernel that prefers channels-last, and can write any layout."""
+    op, result = as_fused(node.op), node.output
+    operands = op.split(node.inputs)[2]
+    views = [
+        context.with_unit_stride(each, 1) if each.shape == result.shape else context.view(each)
+        for each in operands
+    ]
+    view = context.place(result, innermost(1, result.rank), overwrites=operands)
+    broadcast = tuple(volume(each.broadcast_to(result.shape)) for each in views)
+    return Output(op.epilogue, volume(view), broadcast)
+
+
+def wants_statistics(context: Context, value: Value) -> bool:
+    return any(
+        isinstance(node.op, NormFactors | ChannelMeans) and node.inputs[0] is value
+        for node in context.consumers[value]
+    )
+
+
+def new_statistics(context: Context, value: Value, parts: int) -> View:
+    """Room for the partial sums of a value whose samples are each written in `parts` parts."""
+    samples, channels = value.shape[:2]
+    shape, pitch = (samples, parts, len(Moment), channels), round_up(channels, context.target.lanes)
+    context.statistics[value] = new_view("float32", shape, row_major(4), pitch)
+    return context.statistics[value]

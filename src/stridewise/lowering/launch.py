@@ -1,0 +1,104 @@
+"""A kernel with its arguments, before any buffer has an address."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.codegen import Kernel, Routine, Target
+from stridewise.codegen.kernel import Parameter, TensorParameter, Word
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.lowering.views import View
+from stridewise.runtime.program import Words
+
+Argument = int | View | None | tuple["Argument", ...]
+
+_WORD = Word()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """In the kernel, an int argument is an `Index` and a view is a `Tensor`.
+
+    A tensor's sizes and strides are run-time values too, except sizes of 1 (whose stride is then
+    0), strides of 0 and 1, and the strides of a view's `fixed_axes`.
+    """
+
+    kernel: Kernel
+    arguments: dict[str, Argument]
+    tasks: int
+    cycles: float
+    """The estimate for all tasks, on one core."""
+    scratch_bytes: int = 0
+    overread_bytes: int = 0
+    """How far past the end of an arena buffer it may read. What it finds there is not used."""
+
+    def views(self) -> Iterator[View]:
+        pending = list(self.arguments.values())
+        while pending:
+            argument = pending.pop()
+            if isinstance(argument, View):
+                yield argument
+            elif isinstance(argument, tuple):
+                pending.extend(argument)
+
+    def encode(self, target: Target) -> tuple[Routine, Words]:
+        """The code that is needed, and the words to call it with. Buffers must be placed."""
+        words: list[int] = []
+        parameters = tuple((name, _encode(each, words)) for name, each in self.arguments.items())
+        return Routine(self.kernel, parameters, target.isa), np.array(words, np.int64)
+
+
+def _encode(argument: Argument, words: list[int]) -> Parameter:
+    if argument is None:
+        return None
+    if isinstance(argument, tuple):
+        return tuple(_encode(each, words) for each in argument)
+    if not isinstance(argument, View):
+        words.append(argument)
+        return _WORD
+    buffer = argument.buffer
+    words += (buffer.base, buffer.offset + argument.offset * ITEM_BYTES[argument.dtype])
+    words += (size for size in argument.shape if size != 1)
+    strides: list[int | None] = []
+    for axis, (size, stride) in enumerate(zip(argument.shape, argument.strides, strict=True)):
+        if size == 1:
+            strides.append(0)
+        elif stride in (0, 1) or axis in argument.fixed_axes:
+            strides.append(stride)
+        else:
+            strides.append(None)
+            words.append(stride)
+    shape = tuple(1 if size == 1 else None for size in argument.shape)
+    return TensorParameter(argument.dtype, shape, tuple(strides))
+
+
+class Stint(NamedTuple):
+    """Some tasks of one of a call's launches."""
+
+    launch: int
+    first_task: int
+    stop_task: int
+
+
+@dataclass
+class PlannedCall:
+    """One launch, or several with a schedule: for each task of the call, its stints in order."""
+
+    kernel: str
+    launches: Sequence[Launch]
+    detail: str = ""
+    flops: int = 0
+    schedule: Sequence[Sequence[Stint]] | None = None
+    is_conversion: bool = False
+    considered: tuple[str, ...] = ()
+    layers: tuple[str, ...] = field(default=())
+
+    @property
+    def cycles(self) -> float:
+        return sum(launch.cycles for launch in self.launches)
+
+    @property
+    def tasks(self) -> int:
+        return self.launches[0].tasks if self.schedule is None else len(self.schedule)

@@ -1,0 +1,153 @@
+"""Where a tensor lies: a buffer, an offset and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stridewise.dtypes import ITEM_BYTES, Array
+from stridewise.graph.core import Shape
+from stridewise.runtime.program import ARENA_BASE
+
+Order = tuple[int, ...]
+"""Axes from the outermost in memory to the innermost."""
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def innermost(axis: int, rank: int) -> Order:
+    return (*(other for other in range(rank) if other != axis), axis)
+
+
+@dataclass(eq=False)
+class Buffer:
+    base: int
+    """Its slot in a run's table of base addresses."""
+    size: int = 0
+    """In bytes."""
+    offset: int = 0
+    """From the base, in bytes. For the arena's buffers it is decided last."""
+    data: Array | None = field(default=None, repr=False)
+    """The contents of a constant."""
+
+    @property
+    def in_arena(self) -> bool:
+        return self.base == ARENA_BASE
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The offset and the strides count elements."""
+
+    buffer: Buffer
+    dtype: str
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+    fixed_axes: tuple[int, ...] = ()
+    """Axes whose strides a kernel gets as constants, as it always does strides of 0 and 1."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
+
+    @property
+    def order(self) -> Order:
+        """Axes that have one element or are broadcast count as outermost."""
+        spans = [
+            abs(stride) * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return tuple(sorted(range(self.rank), key=lambda axis: -spans[axis] or -math.inf))
+
+    def is_unit(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.shape[axis] <= 1
+
+    def same_elements(self, other: View) -> bool:
+        return (
+            (self.buffer, self.offset, self.shape) == (other.buffer, other.offset, other.shape)
+        ) and all(
+            size == 1 or ours == theirs
+            for size, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
+
+    def fixing(self, *axes: int) -> View:
+        return View(self.buffer, self.dtype, self.shape, self.strides, self.offset, axes)
+
+    def transposed(self, axes: Sequence[int]) -> View:
+        return self.strided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+
+    def sliced(self, axis: int, span: range) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(span), strides[axis] * span.step
+        return self.strided(shape, strides, span.start * self.strides[axis])
+
+    def with_axis(self, axis: int) -> View:
+        """With a new axis of one element."""
+        shape, strides = self.shape, self.strides
+        return self.strided(
+            (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:])
+        )
+
+    def broadcast_to(self, shape: Shape) -> View:
+        kept = [stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.strided(shape, [0] * (len(shape) - self.rank) + kept)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements in row-major order, if strides can say so."""
+        if self.size == 0:
+            return self.strided(shape, [0] * len(shape))
+        (runs,) = coalesce([self])
+        remaining, strides = list(zip(runs.shape, runs.strides, strict=True)), []
+        for size in reversed(shape):
+            if size == 1:
+                strides.append(0)
+                continue
+            length, stride = remaining.pop()
+            if length % size:
+                return None
+            strides.append(stride)
+            if length > size:
+                remaining.append((length // size, stride * size))
+        return self.strided(shape, strides[::-1])
+
+
+def coalesce(views: Sequence[View]) -> list[View]:
+    """Views of one shape, without axes of one element, and with neighbours merged if all allow."""
+    sizes: list[int] = []
+    columns: list[list[int]] = []
+    for axis, size in enumerate(views[0].shape):
+        if size == 1:
+            continue
+        column = [view.strides[axis] for view in views]
+        if columns and columns[-1] == [stride * size for stride in column]:
+            sizes[-1] *= size
+            columns[-1] = column
+        else:
+            sizes.append(size)
+            columns.append(column)
+    return [view.strided(sizes, [each[n] for each in columns]) for n, view in enumerate(views)]
+
+
+def new_view(
+    dtype: str, shape: Shape, order: Order, pitch: int = 0, base: int = ARENA_BASE
+) -> View:
+    """A view of a new buffer. `pitch`, if given, is the room for the innermost axis."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= pitch if pitch and axis == order[-1] else shape[axis]
+    return View(Buffer(base, step * ITEM_BYTES[dtype]), dtype, shape, tuple(strides))
