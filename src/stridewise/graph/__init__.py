@@ -13,13 +13,13 @@ from stridewise.graph.reduction import Reduce
 from stridewise.graph.reference import evaluate, replay
 from stridewise.graph.reshaping import Flatten, Reshape, Reshaping, Squeeze, Unsqueeze
 from stridewise.graph.resize import OutsideCrop, Resize
-from stridewise.graph.sizes import If, Range, ShapeOf
+from stridewise.graph.sizes import Guard, If, Range, ShapeOf
 from stridewise.graph.verifier import verify
 
 __all__ = [
     "END", "FREE", "FUNCTIONS", "AdaptivePool", "Builder", "Cast", "Concat", "Conv",
-    "ConvTranspose", "Elementwise", "Expand", "Flatten", "Gather", "Graph", "GroupNorm", "If",
-    "LayerNorm", "MatMul", "Node", "Operator", "OutsideCrop", "Pad", "Pool", "Range", "Reduce",
-    "Reshape", "Reshaping", "Resize", "Shape", "ShapeOf", "Slice", "Softmax", "Squeeze",
+    "ConvTranspose", "Elementwise", "Expand", "Flatten", "Gather", "Graph", "GroupNorm", "Guard",
+    "If", "LayerNorm", "MatMul", "Node", "Operator", "OutsideCrop", "Pad", "Pool", "Range",
+    "Reduce", "Reshape", "Reshaping", "Resize", "Shape", "ShapeOf", "Slice", "Softmax", "Squeeze",
     "TensorType", "Transpose", "Unsqueeze", "Value", "describe", "evaluate", "replay", "verify",
 ]  # fmt: skip

@@ -17,7 +17,7 @@ from stridewise.graph.partial import Partial, is_small, propagate
 from stridewise.graph.pooling import AdaptivePool, Pool
 from stridewise.graph.resize import Resize
 from stridewise.graph.rules import quoted, require, spelled
-from stridewise.graph.sizes import If, ShapeOf
+from stridewise.graph.sizes import Guard, If, ShapeOf
 
 SINGLE_PRECISION = (
     Conv, ConvTranspose, MatMul, GroupNorm, LayerNorm, Softmax, Pool, AdaptivePool, Resize
@@ -81,12 +81,11 @@ class Builder:
         if late:
             glimpses = {name: self._partial(value).glimpse() for name, value in late.items()}
             dtype, shape = op.outline(glimpses, *inputs)
-        elif isinstance(op, If) and inputs[0].data is not None:
-            require(inputs[0].data.size == 1, "the condition must be a single boolean")
-            return inputs[1] if inputs[0].data.item() else inputs[2]
         else:
             op = op.resolve(*inputs)
             dtype, shape = op.infer(*inputs)
+            if isinstance(op, If | Guard) and inputs[0].data is not None:
+                return inputs[1] if inputs[0].data.item() else inputs[2]
         output = _checked(Value(layers[-1] if layers else "", dtype, shape))
         if not late and (data := self._fold(op, inputs, output)) is not None:
             return Value(output.name, dtype, shape, data)

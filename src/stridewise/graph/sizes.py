@@ -51,8 +51,7 @@ class If(Operator):
 
     def infer(self, *inputs: Value) -> TensorType:
         condition, a, b = inputs
-        is_flag = condition.dtype == "bool" and agree(count(condition.shape), 1)
-        require(is_flag, "the condition must be a single boolean")
+        _check_flag(condition)
         if a.rank != b.rank:
             raise UnsupportedError(
                 "the branches give different ranks, and the choice hangs on a free size. "
@@ -64,3 +63,24 @@ class If(Operator):
     def evaluate(self, *inputs: Array) -> Array:
         condition, a, b = inputs
         return a if condition.item() else b
+
+
+@dataclass(frozen=True)
+class Guard(Operator):
+    """Inputs: a condition that the model was traced under, and a value to pass on if it holds."""
+
+    complaint: str
+
+    def infer(self, *inputs: Value) -> TensorType:
+        condition, x = inputs
+        _check_flag(condition)
+        require(condition.data is None or condition.data.item(), self.complaint)
+        return TensorType(x.dtype, x.shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[1]
+
+
+def _check_flag(condition: Value) -> None:
+    is_flag = condition.dtype == "bool" and agree(count(condition.shape), 1)
+    require(is_flag, "the condition must be a single boolean")

@@ -1,0 +1,97 @@
+"""Rewriting a graph of known sizes into the forms that lowering does best."""
+
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from stridewise.graph import (
+    Concat,
+    ConvTranspose,
+    Graph,
+    Node,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    Value,
+)
+from stridewise.passes.editor import Editor, rewrite, rewriting
+from stridewise.passes.padding import spell_out_padding
+
+FEW_CHANNELS = 8
+"""Fewer output channels than this leave most lanes of a vector idle."""
+
+_phased: WeakKeyDictionary[Value, dict[int, Value]] = WeakKeyDictionary()
+"""Rearranged constants by stride, so that each is one value, packed once, for all input shapes."""
+
+
+def nest_concatenations(graph: Graph) -> Graph:
+    """Makes concat(a, b, c) extend an earlier concat(a, b), so that both can share one buffer."""
+    earlier: dict[tuple[int, tuple[Value, ...]], Value] = {}
+
+    def extend(node: Node, editor: Editor) -> Value | None:
+        if not isinstance(node.op, Concat):
+            return None
+        axis, parts, result = node.op.axis, node.inputs, None
+        for length in range(len(parts) - 1, 1, -1):
+            if prefix := earlier.get((axis, parts[:length])):
+                result = editor.add(node.op, prefix, *parts[length:])
+                break
+        earlier[axis, parts] = result or node.output
+        return result
+
+    return rewrite(graph, extend)
+
+
+def _phases_in_channels(term: Value, stride: int, editor: Editor) -> Value:
+    """A bias or weight whose output channels are repeated for each phase of the last axis."""
+    if term.rank == 1:
+        return editor.add(Concat(0), *[term] * stride)
+    fan_in, fan_out, *outer, width = term.shape
+    taps, none = -(-width // stride), (0,) * term.rank
+    term = editor.add(Pad(none, (*none[1:], taps * stride - width)), term)
+    term = editor.add(Reshape((fan_in, fan_out, *outer, taps, stride)), term)
+    term = editor.add(Transpose((0, term.rank - 1, *range(1, term.rank - 1))), term)
+    return editor.add(Reshape((fan_in, stride * fan_out, *outer, taps)), term)
+
+
+def widen_transposed_conv(node: Node, editor: Editor) -> Value | None:
+    """Trades the last axis's stride for as many times the output channels."""
+    op = node.op
+    if not isinstance(op, ConvTranspose) or op.groups > 1 or max(op.dilations) > 1:
+        return None
+    batch, channels, *outer, width = node.output.shape
+    stride = op.strides[-1]
+    if channels >= FEW_CHANNELS or stride == 1:
+        return None
+    x, *terms = node.inputs
+    for i, term in enumerate(terms):
+        known = {} if term.data is None else _phased.setdefault(term, {})
+        if stride not in known:
+            known[stride] = _phases_in_channels(term, stride, editor)
+        terms[i] = known[stride]
+    first, skipped = divmod(op.pads_begin[-1], stride)
+    steps = -(-(skipped + width) // stride)
+    full = x.shape[-1] + terms[0].shape[-1] - 1
+    coarse = replace(
+        op,
+        strides=(*op.strides[:-1], 1),
+        pads_begin=(*op.pads_begin[:-1], first),
+        pads_end=(*op.pads_end[:-1], full - first - steps),
+    )
+    y = editor.add(coarse, x, *terms)
+    y = editor.add(Reshape((batch, stride, channels, *outer, steps)), y)
+    y = editor.add(Transpose((0, *range(2, y.rank), 1)), y)
+    y = editor.add(Reshape((batch, channels, *outer, steps * stride)), y)
+    if steps * stride == width:
+        return y
+    return editor.add(Slice((y.rank - 1,), (skipped,), (skipped + width,), (1,)), y)
+
+
+PASSES = (rewriting(widen_transposed_conv), rewriting(spell_out_padding), nest_concatenations)
+
+
+def canonicalize(graph: Graph) -> Graph:
+    """A specialised graph without `Pad`, ready for lowering."""
+    for step in PASSES:
+        graph = step(graph)
+    return graph

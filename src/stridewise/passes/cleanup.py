@@ -1,0 +1,101 @@
+"""Passes that remove work without changing what any remaining node does."""
+
+from collections.abc import Hashable
+
+from stridewise.graph import (
+    FREE,
+    AdaptivePool,
+    Builder,
+    Cast,
+    Concat,
+    Elementwise,
+    Expand,
+    Graph,
+    Node,
+    Pad,
+    Pool,
+    Reduce,
+    Reshape,
+    Reshaping,
+    Resize,
+    Slice,
+    Transpose,
+    Value,
+    replay,
+)
+from stridewise.passes.constants import scalar
+from stridewise.passes.editor import Editor, rewrite
+
+NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
+SMALL_CONSTANT = 16
+"""Constants of up to this many elements are compared by content."""
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Infers every type afresh, computes what can be known, and drops what is unused."""
+    builder = Builder()
+    builder.inputs = list(graph.inputs)
+    return builder.finish(*replay(graph, builder, graph.inputs))
+
+
+def share_repeats(graph: Graph) -> Graph:
+    """Computes only once what several nodes compute alike."""
+    seen: dict[Hashable, Value] = {}
+
+    def identity(value: Value) -> Hashable:
+        if value.data is None or value.data.size > SMALL_CONSTANT:
+            return value
+        return value.dtype, value.shape, value.data.tobytes()
+
+    def earlier_twin(node: Node, editor: Editor) -> Value | None:
+        key = node.op, tuple(map(identity, node.inputs)), tuple(node.late.items())
+        twin = seen.setdefault(key, node.output)
+        return None if twin is node.output else twin
+
+    return rewrite(graph, earlier_twin)
+
+
+def drop_identity(node: Node, editor: Editor) -> Value | None:
+    if not node.inputs:
+        return None
+    x, y = node.inputs[0], node.output
+    if x.shape != y.shape or x.dtype != y.dtype:
+        return None
+    fixed = FREE not in x.shape
+    match node.op:
+        case Elementwise(function):
+            same = function in NEUTRAL and scalar(node.inputs[1]) == NEUTRAL[function]
+        case Cast():
+            same = True
+        case Concat():
+            same = len(node.inputs) == 1
+        case Transpose(permutation):
+            same = permutation == tuple(range(x.rank))
+        case Reshaping():
+            same = x.shape.count(FREE) <= 1
+        case Slice() as op:
+            same = fixed and all(step > 0 for step in op.steps)
+        case Pad(begin, end):
+            same = not any(begin + end)
+        case Reduce() as op:
+            same = not op.finds_index and all(x.shape[axis] == 1 for axis in op.axes)
+        case Pool() as op:
+            same = {*op.kernel, *op.strides} == {1} and not any(op.pads_begin + op.pads_end)
+        case Resize() as op:
+            same = fixed and all(op.taps(axis, x.shape[axis]) is None for axis in op.axes)
+        case Expand() | AdaptivePool():
+            same = fixed
+        case _:
+            same = False
+    return x if same else None
+
+
+def merge_reshapes(node: Node, editor: Editor) -> Value | None:
+    if not isinstance(node.op, Reshaping) or node.output.shape.count(FREE) > 1:
+        return None
+    inner, inputs = editor.source(node.inputs[0])
+    if not isinstance(inner, Reshaping) or 0 in node.output.shape:
+        return None
+    if inputs[0].shape == node.output.shape:
+        return inputs[0]
+    return editor.add(Reshape(node.output.shape), inputs[0])

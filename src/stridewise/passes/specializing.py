@@ -1,0 +1,58 @@
+"""Fixing a graph's free sizes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.errors import InputError, ModelError, UnsupportedError
+from stridewise.graph import FREE, Builder, Graph, Shape, replay
+from stridewise.graph.rules import quoted, shapes_agree, spelled
+from stridewise.passes.cleanup import drop_identity, merge_reshapes
+from stridewise.passes.editor import rewriting
+from stridewise.passes.padding import absorb_padding
+from stridewise.passes.statistics import recognize_global_pool, recognize_group_norm
+from stridewise.passes.transposes import merge_transposes, sink_transpose
+
+# None of these makes a new weight, which would have to be packed again for each shape.
+tidy = rewriting(
+    drop_identity,
+    recognize_group_norm,
+    merge_reshapes,
+    recognize_global_pool,
+    merge_transposes,
+    sink_transpose,
+    absorb_padding,
+)
+
+
+def specialize(
+    graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array] | None = None
+) -> Graph:
+    """The graph for inputs of these shapes: with no free size, late attribute or branch.
+
+    `values` holds, by position, the contents of the graph's `shaping_inputs`.
+    """
+    if len(shapes) != len(graph.inputs):
+        raise InputError(f"the model takes {len(graph.inputs)} inputs, but got {len(shapes)}")
+    builder = Builder()
+    for x, shape in zip(graph.inputs, shapes, strict=True):
+        if not shapes_agree(x.shape, tuple(shape)):
+            raise InputError(
+                f"input {quoted(x.name)} has the shape {spelled(shape)}, "
+                f"but the model takes {spelled(x.shape)}"
+            )
+        builder.input(x.name, x.dtype, shape)
+    inputs = list(builder.inputs)
+    for position, array in (values or {}).items():
+        inputs[position] = builder.constant(np.array(array))
+    try:
+        fixed = builder.finish(*replay(graph, builder, inputs))
+    except ModelError as error:
+        given = " and ".join(map(spelled, shapes))
+        raise InputError(f"inputs of shape {given} do not fit this model: {error}") from None
+    for node in fixed.nodes:
+        if node.late or FREE in node.output.shape:
+            layer = quoted(node.layers[0]) if node.layers else type(node.op).__name__
+            raise UnsupportedError(f"the shape of layer {layer} hangs on a tensor's contents")
+    return tidy(fixed) if values or any(FREE in x.shape for x in graph.inputs) else fixed
