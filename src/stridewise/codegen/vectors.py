@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -217,6 +217,19 @@ class Vector:
     def resized(self, lanes: int) -> Vector:
         """The first lanes, or all of them followed by zeros."""
         return self.shuffle([min(lane, self.lanes) for lane in range(lanes)])
+
+    def any(self) -> Flag:
+        """Whether a lane of this mask is set."""
+        name = self.function.intrinsic(f"vector.reduce.or.{self.suffix}", "i1", self)
+        return Flag(self.function, name)
+
+    def across(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """In every lane, all the lanes combined in pairs. Their number is a power of two."""
+        result, distance = self, self.lanes // 2
+        while distance:
+            partners = result.shuffle([lane ^ distance for lane in range(self.lanes)])
+            result, distance = combine(result, partners), distance // 2
+        return result
 
     def first(self) -> Index:
         """The first lane, as an integer."""
