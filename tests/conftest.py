@@ -1,7 +1,9 @@
-"""What every test shares: the `--long` flag, and a cache that is not the user's."""
+"""What every test shares: the `--long` flag, the targets, and a cache that is not the user's."""
 
 import os
 import tempfile
+
+from stridewise.codegen import host_targets
 
 
 def pytest_addoption(parser):
@@ -21,3 +23,9 @@ def pytest_collection_modifyitems(config, items):
         long = [item for item in items if item.get_closest_marker("long")]
         items[:] = [item for item in items if not item.get_closest_marker("long")]
         config.hook.pytest_deselected(items=long)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes a `target` runs once for each that this CPU can execute."""
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", host_targets(), ids=lambda target: target.name)

@@ -1,0 +1,56 @@
+"""The box of a tensor that one task works on, and the loops over it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from stridewise.codegen import Emitter, Int, is_constant, minimum, unravel
+
+Tiles = tuple[tuple[Int, Int], ...]
+"""For each axis, the length of a tile and the number of tiles."""
+
+
+class Span(NamedTuple):
+    start: Int
+    stop: Int
+    number: Int = 0
+    """Which of its axis's tiles it is."""
+
+
+def task_spans(k: Emitter, shape: Sequence[Int], tiles: Tiles) -> list[Span]:
+    counts = [1 if is_constant(n, 1) else count for n, (_, count) in zip(shape, tiles, strict=True)]
+    numbers = unravel(k.task, tuple(counts))
+    return [
+        Span(0, 1)
+        if is_constant(size, 1)
+        else Span(number * length, minimum((number + 1) * length, size), number)
+        for size, (length, _), number in zip(shape, tiles, numbers, strict=True)
+    ]
+
+
+@contextmanager
+def nest(k: Emitter, spans: Sequence[Span]) -> Iterator[tuple[Int, ...]]:
+    """A loop for each span, the first outermost."""
+    with ExitStack() as loops:
+        yield tuple(loops.enter_context(k.range(span.start, span.stop)) for span in spans)
+
+
+def vectors(k: Emitter, span: Span, lanes: int) -> Iterator[tuple[Int, Int]]:
+    """`for start, count in vectors(...)`: a loop over whole vectors, and then any rest."""
+    rest = (span.stop - span.start) % lanes
+    whole = span.stop - rest
+    if not is_constant(whole, 0):
+        with k.range(span.start, whole, lanes) as start:
+            yield start, lanes
+    if not is_constant(rest, 0):
+        with k.when(rest > 0):
+            yield whole, rest
+
+
+def lane_counts(k: Emitter, remaining: Int, lanes: int) -> Iterator[Int]:
+    """`for count in lane_counts(...)`: min(remaining, lanes), as a constant if masks are slow."""
+    if k.isa.has_masks:
+        yield minimum(remaining, lanes)
+        return
+    for is_whole in k.either(remaining >= lanes):
+        yield lanes if is_whole else remaining

@@ -1,0 +1,94 @@
+"""Operators that move elements about. Most only change strides, and make no call."""
+
+import math
+from typing import cast
+
+from stridewise.errors import ModelError
+from stridewise.graph import Concat, Gather, Node, Shape, Slice, Transpose
+from stridewise.kernels.gather import Pick
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context
+from stridewise.lowering.launch import Argument, Launch, PlannedCall
+from stridewise.lowering.rules.elementwise import leading_view
+from stridewise.lowering.strided import as_bits, in_memory_order
+from stridewise.lowering.tiling import cut, tile_count
+from stridewise.lowering.views import Order, View, innermost, new_view, row_major
+
+PICK_CYCLES = 3
+
+
+def lower_transpose(context: Context, node: Node) -> None:
+    permutation = cast(Transpose, node.op).permutation
+    context.bind(node.output, context.view(node.inputs[0]).transposed(permutation))
+
+
+def lower_slice(context: Context, node: Node) -> None:
+    view = context.view(node.inputs[0])
+    for axis, span in enumerate(cast(Slice, node.op).ranges(view.shape)):
+        view = view.sliced(axis, span if len(span) > 1 else range(span.start, span.start + 1))
+    context.bind(node.output, view)
+
+
+def lower_expand(context: Context, node: Node) -> None:
+    context.bind(node.output, context.view(node.inputs[0]).broadcast_to(node.output.shape))
+
+
+def lower_reshape(context: Context, node: Node) -> None:
+    source, result = context.view(node.inputs[0]), node.output
+    if (view := source.reshaped(result.shape)) is not None:
+        context.bind(result, view)
+        return
+    order = _order_after_reshape(source, result.shape)
+    placed = context.place(result, order, accepts=lambda v: v.reshaped(source.shape) is not None)
+    destination = placed.reshaped(source.shape)
+    if destination is None:  # a dense row-major array can take any shape
+        dense = new_view(result.dtype, result.shape, row_major(result.rank))
+        context.bind(result, dense)
+        destination = cast(View, dense.reshaped(source.shape))
+    context.copy(source, destination)
+
+
+def _order_after_reshape(source: View, shape: Shape) -> Order:
+    """Keep innermost the axis that takes in the source's, so that channels stay last."""
+    period = math.prod(source.shape[source.order[-1] + 1 :])
+    heir = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= period)
+    return innermost(heir, len(shape))
+
+
+def lower_concat(context: Context, node: Node) -> None:
+    axis, pieces = cast(Concat, node.op).axis, [context.view(each) for each in node.inputs]
+    whole, start = context.place(node.output, leading_view(pieces).order), 0
+    for piece in pieces:
+        stop = start + piece.shape[axis]
+        context.copy(piece, whole.sliced(axis, range(start, stop)), is_conversion=False)
+        start = stop
+
+
+def lower_gather(context: Context, node: Node) -> None:
+    axis, (x, indices) = cast(Gather, node.op).axis, map(context.view, node.inputs)
+    if not x.shape[axis]:
+        raise ModelError(f"There is nothing to gather: axis {axis} of the input is empty.")
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    picked = range(axis, axis + indices.rank)
+    heirs = [*([a] for a in range(axis)), picked, *([picked.stop + a] for a in range(len(after)))]
+    placed = context.place(node.output, tuple(heir for old in x.order for heir in heirs[old]))
+    result, source, indices = in_memory_order(
+        [
+            placed,
+            x.strided(placed.shape, (*before, *(0 for _ in picked), *after)),
+            indices.strided(placed.shape, (0,) * axis + indices.strides + (0,) * len(after)),
+        ]
+    )
+    lanes = 1 if indices.strides[-1] else min(context.target.lanes, result.shape[-1])
+    cycles = costs.streaming_cycles(context.target, 2 * result.bytes, x.bytes + result.bytes)
+    cycles += PICK_CYCLES * result.size / lanes
+    tiles = cut(result.shape, costs.wanted_tasks(cycles), {result.rank - 1: context.target.lanes})
+    arguments: dict[str, Argument] = {
+        "result": as_bits(result),
+        "source": as_bits(source),
+        "indices": indices,
+        "size": x.shape[axis],
+        "stride": x.strides[axis],
+        "tiles": tiles,
+    }
+    context.add(PlannedCall("gather", [Launch(Pick(), arguments, tile_count(tiles), cycles)]))

@@ -1,0 +1,179 @@
+"""Reductions, layer norm and softmax: the operators that sweep over some axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from stridewise.codegen import Kernel, Target, computed_as
+from stridewise.dtypes import FLOATS
+from stridewise.graph import LayerNorm, Node, Reduce, Shape, Softmax
+from stridewise.graph.fused import as_fused
+from stridewise.kernels.normalization import Exponentiate, Standardize
+from stridewise.kernels.reduction import Reduction, Search
+from stridewise.kernels.sweeps import Plan
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context
+from stridewise.lowering.launch import Argument, Launch, PlannedCall
+from stridewise.lowering.tiling import Tiling, cut, tile_count
+from stridewise.lowering.views import View, coalesce, innermost, new_view
+
+LONGEST_FLOAT32_SUM = 256
+"""Terms in one lane. Longer sums are kept in float64."""
+COLUMN_REGISTERS = 4
+"""Side by side, to hide the latency of an addition."""
+ROW_CYCLES = 20
+FEWEST_PARTS = 8
+"""That are worth a second call to combine them."""
+
+
+@dataclass(frozen=True)
+class _Sweeping:
+    """Views with their kept axes first and their reduced axes last, each group coalesced."""
+
+    views: list[View]
+    plan: Plan
+
+    @property
+    def kept(self) -> Shape:
+        return self.views[0].shape[: self.plan.kept]
+
+    @property
+    def reduced(self) -> Shape:
+        return self.views[0].shape[self.plan.kept :]
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.reduced)
+
+    @property
+    def sum_type(self) -> str:
+        per_lane = self.terms // self.plan.lanes if self.plan.along_rows else self.terms
+        return "float32" if per_lane <= LONGEST_FLOAT32_SUM else "float64"
+
+    def cycles(self, target: Target, per_vector: float, moved_bytes: int) -> float:
+        shape, axis = self.views[0].shape, -1 if self.plan.along_rows else self.plan.kept - 1
+        vectors = math.prod(shape) / max(1, shape[axis]) * costs.ceil_div(shape[axis], target.lanes)
+        rows = math.prod(self.kept) * ROW_CYCLES * self.plan.along_rows
+        return (
+            vectors * per_vector + rows + costs.streaming_cycles(target, moved_bytes, moved_bytes)
+        )
+
+    def tiles(self, cycles: float, *, in_parts: bool = False) -> Tiling:
+        """With `in_parts`, the reduced axes are cut too if the kept ones give too few tasks."""
+        plan, tasks = self.plan, costs.wanted_tasks(cycles)
+        kept = cut(self.kept, tasks, {} if plan.along_rows else {plan.kept - 1: plan.lanes})
+        parts = tasks // tile_count(kept)
+        parts = parts if in_parts and parts >= FEWEST_PARTS else 1
+        return kept + cut(self.reduced, parts, {len(self.reduced) - 1: plan.lanes})
+
+
+def _arranged(target: Target, views: Sequence[View], axes: Shape, registers: int = 1) -> _Sweeping:
+    """The first view decides the order, and the others broadcast to its shape."""
+    shape, order = views[0].shape, views[0].order
+    views = [view.broadcast_to(shape) for view in views]
+
+    def group(chosen: list[int]) -> list[View]:
+        merged = coalesce([view.transposed(chosen) for view in views])
+        return [view if view.rank else view.with_axis(0) for view in merged]
+
+    kept = group([axis for axis in order if axis not in axes])
+    reduced = group([axis for axis in order if axis in axes])
+    joined = [
+        a.strided(a.shape + b.shape, a.strides + b.strides)
+        for a, b in zip(kept, reduced, strict=True)
+    ]
+    along_rows = not order or order[-1] in axes
+    length = (reduced if along_rows else kept)[0].shape[-1]
+    most = target.lanes * (1 if along_rows else registers)
+    return _Sweeping(joined, Plan(kept[0].rank, along_rows, _lanes_for(length, most)))
+
+
+def _lanes_for(length: int, most: int) -> int:
+    return min(most, max(4, 1 << (length - 1).bit_length()))
+
+
+def lower_reduce(context: Context, node: Node) -> None:
+    op, x = cast(Reduce, node.op), context.view(node.inputs[0])
+    if op.finds_index:
+        _search(context, op, x, context.place(node.output, x.order))
+    else:
+        reduce_into(context, op.kind, x, op.axes, context.place(node.output, x.order))
+
+
+def reduce_into(context: Context, kind: str, x: View, axes: Shape, result: View) -> None:
+    """Add the calls for a reduction. The result has the rank of `x`."""
+    sweeping = _arranged(context.target, [x, result], axes, COLUMN_REGISTERS)
+    (x, result), plan, terms = sweeping.views, sweeping.plan, sweeping.terms
+    cycles = sweeping.cycles(context.target, 1, x.bytes)
+    tiles = sweeping.tiles(cycles, in_parts=True)
+    accumulator = _accumulator(kind, x.dtype, sweeping.sum_type)
+
+    def add(kernel: Kernel, x: View, result: View, tiles: Tiling, cycles: float) -> None:
+        arguments: dict[str, Argument] = {"x": x, "result": result, "terms": terms, "tiles": tiles}
+        launch = Launch(kernel, arguments, tile_count(tiles), cycles)
+        context.add(PlannedCall("reduce", [launch], kind, flops=x.size))
+
+    parts = tuple(count for _, count in tiles[plan.kept :])
+    if max(parts) > 1:
+        order = innermost(x.rank - 1 if plan.along_rows else plan.kept - 1, x.rank)
+        partial = new_view(accumulator, sweeping.kept + parts, order)
+        first = Reduction(plan, "sum" if kind == "mean" else kind, accumulator)
+        add(first, x, partial, tiles, cycles)
+        x, result = partial, result.strided(partial.shape, result.strides)
+        rest = _Sweeping([x, result], plan)
+        cycles = rest.cycles(context.target, 1, x.bytes)
+        tiles = rest.tiles(cycles)
+    add(Reduction(plan, kind, accumulator), x, result, tiles, cycles)
+
+
+def _accumulator(kind: str, dtype: str, sum_type: str) -> str:
+    if kind not in ("sum", "mean"):
+        return computed_as(dtype)
+    if computed_as(dtype) == "float32":
+        return sum_type
+    return "float64" if kind == "mean" or dtype in FLOATS else dtype
+
+
+def _search(context: Context, op: Reduce, x: View, result: View) -> None:
+    sweeping = _arranged(context.target, [x, result], op.axes)
+    cycles = 2 * sweeping.cycles(context.target, 2, x.bytes)
+    index_type, tiles = "int32" if sweeping.terms < 1 << 30 else "int64", sweeping.tiles(cycles)
+    kernel = Search(sweeping.plan, op.kind.removeprefix("arg"), op.last, index_type)
+    arguments: dict[str, Argument] = {"x": sweeping.views[0], "result": sweeping.views[1]}
+    launch = Launch(kernel, {**arguments, "tiles": tiles}, tile_count(tiles), cycles)
+    context.add(PlannedCall("reduce", [launch], op.kind, flops=x.size))
+
+
+def lower_rows(context: Context, node: Node) -> None:
+    """A layer norm or a softmax."""
+    fused, (source, *others) = as_fused(node.op), node.inputs
+    op, x = cast(LayerNorm | Softmax, fused.core), context.view(source)
+    inner = x.order[-1]
+    operands = [
+        context.with_unit_stride(each, inner) if each.shape == x.shape else context.view(each)
+        for each in others
+    ]
+    placed = context.place(
+        node.output, x.order, accepts=lambda view: view.is_unit(inner), overwrites=node.inputs
+    )
+    axes = op.axes if isinstance(op, LayerNorm) else (op.axis,)
+    sweeping = _arranged(context.target, [x, placed, *operands], axes)
+    common = (sweeping.plan, sweeping.sum_type, fused.epilogue)
+    kernel: Kernel
+    if isinstance(op, LayerNorm):
+        name, kernel, per_vector = "layer norm", Standardize(*common, op.epsilon), 4
+    else:
+        name, kernel, per_vector = "softmax", Exponentiate(*common, op.log), 14
+    work = per_vector + costs.formula_cycles(fused.epilogue)
+    cycles = sweeping.cycles(context.target, work, x.bytes + placed.bytes)
+    tiles = sweeping.tiles(cycles)
+    arguments: dict[str, Argument] = {
+        "x": sweeping.views[0],
+        "result": sweeping.views[1],
+        "operands": tuple(sweeping.views[2:]),
+        "terms": sweeping.terms,
+        "tiles": tiles,
+    }
+    launch = Launch(kernel, arguments, tile_count(tiles), cycles)
+    context.add(PlannedCall(name, [launch], str(fused.epilogue), flops=5 * x.size))

@@ -1,0 +1,131 @@
+"""Pooling and resizing."""
+
+import math
+from typing import cast
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.graph import AdaptivePool, Node, Pool, Resize
+from stridewise.graph.fused import IDENTITY, as_fused
+from stridewise.lowering import ends
+from stridewise.lowering.context import Context
+from stridewise.lowering.ends import Input, Output
+from stridewise.lowering.launch import PlannedCall
+from stridewise.lowering.views import View, new_view, row_major
+from stridewise.lowering.windows import Axes, Windows, channel_launch, planar_launch, planar_run
+
+
+def lower_pool(context: Context, node: Node) -> None:
+    op = cast(Pool, as_fused(node.op).core)
+    sizes = zip(node.inputs[0].shape[2:], node.output.shape[2:], strict=True)
+    windows = [_sliding(op, axis, *pair) for axis, pair in enumerate(sizes)]
+    _lower_spatial(context, node, f"{op.kind} pool", op.kind, windows)
+
+
+def _sliding(op: Pool, axis: int, size: int, outputs: int) -> Windows:
+    taps, step = op.kernel[axis], op.dilations[axis]
+    starts = np.arange(outputs) * op.strides[axis] - op.pads_begin[axis]
+
+    def taps_before(bound: int) -> Array:
+        return np.clip(-((starts - bound) // step), 0, taps)
+
+    skipped = taps_before(0)
+    counts = taps_before(size) - skipped
+    divisors = taps_before(size + op.pads_end[axis]) if op.count_padding else counts
+    firsts = np.clip(starts + skipped * step, 0, size - 1)
+    return Windows(firsts, counts, np.maximum(divisors, 1)[None], step)
+
+
+def lower_adaptive_pool(context: Context, node: Node) -> None:
+    op, windows = cast(AdaptivePool, as_fused(node.op).core), []
+    for axis, size in enumerate(node.inputs[0].shape[2:]):
+        starts, stops = np.array(op.bounds(axis, size)).T
+        windows.append(Windows(starts, stops - starts, (stops - starts)[None]))
+    _lower_spatial(context, node, f"adaptive {op.kind} pool", op.kind, windows)
+
+
+def lower_resize(context: Context, node: Node) -> None:
+    op, shape = cast(Resize, as_fused(node.op).core), node.inputs[0].shape
+    taps = [op.taps(axis, size) for axis, size in enumerate(shape)]
+    windows = [each and _interpolating(*each, n) for each, n in zip(taps, shape, strict=True)]
+    # The greatest of one input is that input, whatever it is.
+    name, kind = f"{op.mode} resize", "max" if op.mode == "nearest" else "weighted"
+    if 3 <= len(shape) <= 5 and not any(windows[:2]):
+        _lower_spatial(context, node, name, kind, windows[2:])
+        return
+    view = context.view(node.inputs[0])
+    for axis, each in enumerate(windows):
+        if each:
+            view = _resize_axis(context, name, kind, view, axis, each)
+    if view.dtype == node.output.dtype:
+        context.bind(node.output, view)
+    else:
+        context.copy(view, context.place(node.output, view.order), is_conversion=False)
+
+
+def _interpolating(indices: Array, weights: Array, size: int) -> Windows:
+    """Taps that were clamped to the same input are merged, and their window moves inside."""
+    outputs, taps = len(indices), min(indices.shape[1], size)
+    firsts = np.minimum(indices[:, 0], size - taps)
+    merged = np.zeros((taps, outputs))
+    np.add.at(merged, (indices - firsts[:, None], np.arange(outputs)[:, None]), weights)
+    return Windows(firsts, np.full(outputs, taps), merged)
+
+
+def _lower_spatial(context: Context, node: Node, name: str, kind: str, windows: Axes) -> None:
+    source = ends.input_of(context, node, channels_last=False)
+    given = dict(zip(ends.SPATIAL_AXES[len(windows)], windows, strict=True))
+    axes = [given.get(axis) for axis in range(3)]
+    run = planar_run(context, kind, source.first, axes)
+    if run is None:
+        source, sink = ends.input_of(context, node), ends.output_of(context, node)
+    else:
+        sink = _planar_output(context, node)
+    _add(context, name, kind, source, sink, axes, run)
+
+
+def _planar_output(context: Context, node: Node) -> Output:
+    op, result = as_fused(node.op), node.output
+    last = result.rank - 1
+    operands = [
+        context.with_unit_stride(each, last) if each.shape == result.shape else context.view(each)
+        for each in op.split(node.inputs)[2]
+    ]
+    view = context.place(result, row_major(result.rank), accepts=lambda view: view.is_unit(last))
+    volumes = tuple(ends.volume(each.broadcast_to(result.shape)) for each in operands)
+    return Output(op.epilogue, ends.volume(view), volumes)
+
+
+def _resize_axis(
+    context: Context, name: str, kind: str, x: View, axis: int, windows: Windows
+) -> View:
+    """Any one axis, as the width of a volume whose channels are the axes after it."""
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+
+    def as_volume(view: View) -> View | None:
+        folded = view.reshaped((before, 1, 1, view.shape[axis], after))
+        return folded.transposed((0, 4, 1, 2, 3)) if folded and folded.is_unit(4) else None
+
+    if as_volume(x) is None:
+        x, strided = new_view(x.dtype, x.shape, row_major(x.rank)), x
+        context.copy(strided, x)
+    shape = (*x.shape[:axis], len(windows.firsts), *x.shape[axis + 1 :])
+    result, axes = new_view("float32", shape, row_major(x.rank)), (None, None, windows)
+    source = Input((IDENTITY,), ((cast(View, as_volume(x)),),))
+    sink = Output(IDENTITY, cast(View, as_volume(result)))
+    _add(context, name, kind, source, sink, axes, planar_run(context, kind, source.first, axes))
+    return result
+
+
+def _add(
+    context: Context, name: str, kind: str, source: Input, sink: Output, axes: Axes, run: int | None
+) -> None:
+    if run is None:
+        launch = channel_launch(context, kind, source, sink, axes)
+    else:
+        launch = planar_launch(context, kind, source, sink, axes, run)
+    taps = [axis.taps for axis in axes if axis]
+    words = ("×".join(map(str, taps)), "planar" if run else "", str(sink.epilogue))
+    detail = " ".join(filter(None, words))
+    context.add(PlannedCall(name, [launch], detail, flops=sink.view.size * math.prod(taps)))

@@ -1,0 +1,81 @@
+"""Launching a formula over views of any strides, which is also how tensors are copied."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stridewise.codegen import Kernel, Target
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.graph.fused import Formula
+from stridewise.kernels.maps import StraightMap, TransposingMap
+from stridewise.lowering import costs
+from stridewise.lowering.launch import Argument, Launch
+from stridewise.lowering.tiling import Tiling, cut, tile_count
+from stridewise.lowering.views import View, coalesce
+
+ROW_CYCLES = 3
+SHUFFLE_CYCLES = 4
+"""For each vector that is transposed."""
+MOST_STREAMS = 64
+"""How many lines, far apart in memory, a transposing task advances along at once."""
+
+
+def as_bits(view: View) -> View:
+    """As unsigned integers, so that one kernel copies every type of a size, and exactly."""
+    return replace(view, dtype=f"uint{8 * ITEM_BYTES[view.dtype]}")
+
+
+def in_memory_order(views: Sequence[View]) -> list[View]:
+    """Views of one shape with as few axes as can be, but one, in the order of the first."""
+    merged = coalesce([view.transposed(views[0].order) for view in views])
+    return [view if view.rank else view.with_axis(0) for view in merged]
+
+
+def map_launch(target: Target, formula: Formula, operands: Sequence[View], result: View) -> Launch:
+    """The operands broadcast to the result's shape."""
+    moved = sum(view.bytes for view in (result, *operands))
+    views = in_memory_order([result, *(each.broadcast_to(result.shape) for each in operands)])
+    if not formula.steps and result.dtype == operands[0].dtype:
+        views = [as_bits(view) for view in views]
+    width = views[0].shape[-1]
+    rows = result.size // max(width, 1)
+    vectors = rows * costs.ceil_div(width, target.lanes)
+    cycles = costs.streaming_cycles(target, moved, moved) + vectors * costs.formula_cycles(formula)
+    across = _crossing_axis(views[1:])
+    if across is not None:
+        return _transposing(target, formula, views, across, cycles + vectors * SHUFFLE_CYCLES)
+    cycles += rows * ROW_CYCLES
+    tiles = cut(views[0].shape, costs.wanted_tasks(cycles), {views[0].rank - 1: target.lanes})
+    return _launch(StraightMap(formula), views, tiles, cycles)
+
+
+def _lies_across(view: View, axis: int, along: int) -> bool:
+    return view.strides[axis] == 1 and view.strides[along] not in (0, 1)
+
+
+def _crossing_axis(operands: Sequence[View]) -> int | None:
+    """An axis along which some operand is contiguous, if it is not along the last."""
+    axes = (axis for view in operands for axis in range(view.rank) if _lies_across(view, axis, -1))
+    return next(axes, None)
+
+
+def _transposing(
+    target: Target, formula: Formula, views: Sequence[View], across: int, cycles: float
+) -> Launch:
+    shape, last = views[0].shape, views[0].rank - 1
+    crossed = tuple(_lies_across(view, across, last) for view in views[1:])
+    # The shorter axis is walked first, so that one side of the transposition is read in order.
+    square = (across, last) if shape[across] >= shape[last] else (last, across)
+    order = (*(axis for axis in range(last) if axis != across), *square)
+    result, *operands = (view.transposed(order) for view in views)
+    strips = cut(
+        result.shape[-1:], costs.ceil_div(result.shape[-1], MOST_STREAMS), {0: target.lanes}
+    )
+    tasks = costs.ceil_div(costs.wanted_tasks(cycles), tile_count(strips))
+    tiles = cut(result.shape[:-1], tasks, {last - 1: target.lanes}) + strips
+    kernel = TransposingMap(formula, crossed, along=square.index(last) - 2)
+    return _launch(kernel, [result, *operands], tiles, cycles)
+
+
+def _launch(kernel: Kernel, views: Sequence[View], tiles: Tiling, cycles: float) -> Launch:
+    arguments: dict[str, Argument] = {"result": views[0], "operands": tuple(views[1:])}
+    return Launch(kernel, {**arguments, "tiles": tiles}, tile_count(tiles), cycles)

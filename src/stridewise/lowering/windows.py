@@ -1,0 +1,135 @@
+"""The tables and launches of the kernels that pool and resize."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.kernels.windows import ChannelWindows, PlanarWindows
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context
+from stridewise.lowering.ends import Input, Output
+from stridewise.lowering.launch import Argument, Launch
+from stridewise.lowering.tiling import cut, tile_count
+from stridewise.lowering.views import View
+
+MOST_UNROLLED_TAPS = 8
+SHORTEST_RUN = 3
+"""With fewer outputs to a vector, the planar kernel gains nothing."""
+OUTPUT_CYCLES = 8
+"""To read the tables for a vector of outputs, and store it."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Along one axis, output `i` combines the `counts[i]` inputs from `firsts[i]` on."""
+
+    firsts: Array
+    counts: Array
+    weights: Array
+    """[tap, output]. For an average, there is one row, and it holds the divisors."""
+    step: int = 1
+
+    @classmethod
+    def unchanged(cls, size: int) -> "Windows":
+        return cls(np.arange(size), np.ones(size, np.int64), np.ones((1, size)))
+
+    @property
+    def taps(self) -> int:
+        return int(self.counts.max())
+
+    def run_bases(self, run: int, reach: int) -> Array | None:
+        """The leftmost input of each run of outputs, if none spans more than `reach` inputs."""
+        starts = np.arange(0, len(self.firsts), run)
+        bases: Array = np.minimum.reduceat(self.firsts, starts)
+        lasts = np.maximum.reduceat(self.firsts + (self.counts - 1) * self.step, starts)
+        return bases if (lasts - bases).max() < reach else None
+
+
+Axes = Sequence[Windows | None]
+"""For depth, height and width. None leaves an axis as it is."""
+
+
+def planar_run(context: Context, kind: str, x: View, axes: Axes) -> int | None:
+    """How many outputs the planar kernel would make at a time, if it suits this volume."""
+    lanes, across = context.target.lanes, axes[2] or Windows.unchanged(x.shape[4])
+    has_channels_last = x.is_unit(1) and x.shape[1] > 1
+    if kind == "argmax" or has_channels_last or not x.is_unit(4):
+        return None
+    shortest = max(SHORTEST_RUN, min(x.shape[1], lanes // 4))
+    runs = range(lanes, shortest - 1, -1) if len(across.firsts) >= shortest else ()
+    return next((run for run in runs if across.run_bases(run, 2 * lanes) is not None), None)
+
+
+def planar_launch(
+    context: Context, kind: str, source: Input, sink: Output, axes: Axes, run: int
+) -> Launch:
+    shape, lanes = sink.view.shape, context.target.lanes
+    across = axes[2] or Windows.unchanged(shape[4])
+    axes = (*axes[:2], across)
+    vectors = math.prod(shape[:4]) * costs.ceil_div(shape[4], run)
+    cycles = _cycles(context, source, sink, vectors, 2 * _taps(axes[:2]), 2 * across.taps)
+    tiles = cut(shape, costs.wanted_tasks(cycles), {4: run})
+    arguments: dict[str, Argument] = {
+        "source": source.views,
+        "sink": (sink.view, sink.operands, None),
+        "tables": _tables(context, axes),
+        "bases": context.constant(np.asarray(across.run_bases(run, 2 * lanes), np.int64)),
+        "run": run,
+        "taps": across.taps,
+        "tiles": tiles,
+    }
+    kernel = PlanarWindows(kind, _unrolled(axes), sink.epilogue, source.prologues[0])
+    return Launch(kernel, arguments, tile_count(tiles), cycles)
+
+
+def channel_launch(context: Context, kind: str, source: Input, sink: Output, axes: Axes) -> Launch:
+    lanes, view = context.target.lanes, sink.view
+    samples, channels, depth, height, width = view.shape
+    writes_planes = kind != "argmax" and not view.is_unit(1) and view.strides[4] == 1 and width > 1
+    block = lanes * (1 if kind == "argmax" else 2 if writes_planes else 4)
+    vectors = view.size // channels * costs.ceil_div(channels, lanes)
+    cycles = _cycles(context, source, sink, vectors, _taps(axes), 4 * writes_planes)
+    steps = {3: block, 4: lanes if writes_planes else 1}
+    tiles = cut((samples, depth, height, channels, width), costs.wanted_tasks(cycles), steps)
+    (piece,) = source.pieces()
+    kernel = ChannelWindows(kind, _unrolled(axes), sink.epilogue, piece, block, writes_planes)
+    arguments = {"source": source.argument(), "sink": sink.argument(), "tiles": tiles}
+    return Launch(
+        kernel, {**arguments, "tables": _tables(context, axes)}, tile_count(tiles), cycles
+    )
+
+
+def _taps(axes: Axes) -> int:
+    return math.prod(axis.taps for axis in axes if axis)
+
+
+def _unrolled(axes: Axes) -> tuple[int | None, ...]:
+    are_alike = all(axis.counts.min() == axis.taps for axis in axes if axis)
+    unroll = are_alike and 0 < _taps(axes) <= MOST_UNROLLED_TAPS
+    return tuple(axis.taps if axis and unroll else None for axis in axes)
+
+
+def _tables(context: Context, axes: Axes) -> Argument:
+    def table(data: Array, dtype: str) -> View:
+        """With spare entries, so that a whole vector can be read from any real one."""
+        padded = np.zeros((*data.shape[:-1], data.shape[-1] + context.target.lanes), dtype)
+        padded[..., : data.shape[-1]] = data
+        return context.constant(padded)
+
+    def tables(axis: Windows) -> Argument:
+        firsts, counts = table(axis.firsts, "int64"), table(axis.counts, "int32")
+        return firsts, counts, table(axis.weights, "float32"), axis.step
+
+    return tuple(axis and tables(axis) for axis in axes)
+
+
+def _cycles(
+    context: Context, source: Input, sink: Output, vectors: int, loads: int, extra: float
+) -> float:
+    moved = source.first.bytes + sink.view.bytes
+    reading = loads * (1 + costs.formula_cycles(source.prologues[0]))
+    writing = OUTPUT_CYCLES + extra + costs.formula_cycles(sink.epilogue)
+    return vectors * (reading + writing) + costs.streaming_cycles(context.target, moved, moved)
