@@ -6,7 +6,8 @@ import ctypes
 import mmap
 import os
 import sys
-from typing import BinaryIO
+from collections.abc import Iterable
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -29,6 +30,25 @@ def map_file(file: BinaryIO) -> mmap.mmap:
     if _libc_mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
     return pages
+
+
+def drop_pages(views: Iterable[object]) -> None:
+    """Take out of this process's RAM the read-only maps that these arrays look into.
+
+    They stay valid, and are read again on their next use. Other arrays are left alone.
+    """
+    for owner in {id(owner): owner for owner in map(_owner, views)}.values():
+        is_map = isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")
+        if is_map and memoryview(owner).readonly:
+            owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(view: object) -> Any:
+    if isinstance(view, memoryview):
+        return _owner(view.obj)
+    if isinstance(view, np.ndarray) and view.base is not None:
+        return _owner(view.base)
+    return view
 
 
 if sys.platform != "win32":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -40,7 +41,19 @@ def default_threads() -> int:
 
 def cgroup_quota(root: Path = Path("/")) -> float:
     """The CPUs' worth of time that the control groups grant: infinite if they set no limit."""
-    return min(map(_quota, _cgroup_folders(root)), default=math.inf)
+    return min(map(_quota, _cgroup_folders(root, "cpu")), default=math.inf)
+
+
+@functools.cache
+def memory_limit(root: Path = Path("/")) -> float:
+    """The most bytes that this process can ever have: the machine's, or its control groups'."""
+    limits = [math.inf]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for group in _cgroup_folders(root, "memory"):
+        texts = (_text(group / name).strip() for name in ("memory.max", "memory.limit_in_bytes"))
+        limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limits)
 
 
 def _allowed_cpus() -> int:
@@ -49,12 +62,12 @@ def _allowed_cpus() -> int:
     return os.cpu_count() or 1
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """This process's CPU groups and their ancestors, since any of them may hold the limit."""
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, since any of them may hold the limit."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):  # version 2 names no controller
-            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        if not controllers or controller in controllers.split(","):  # version 2 names none
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(name.lstrip("/"))
             yield from (mount / folder for folder in (group, *group.parents))
 

@@ -1,0 +1,109 @@
+"""The caller's arrays: NumPy and torch in and out, and the order of their elements in memory."""
+
+from __future__ import annotations
+
+import sys
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from stridewise.dtypes import Array, numpy_dtype
+from stridewise.errors import InputError, ResourceError
+
+Sizes = tuple[int, ...]
+
+_CACHE_LINE = 64
+_WORTH_ALIGNING_BYTES = 4096
+
+
+def is_tensor(candidate: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported torch already
+    return torch is not None and isinstance(candidate, torch.Tensor)
+
+
+def to_numpy(given: Any, role: str) -> Array:
+    """An array that kernels can read in place: a view of `given` unless its bytes are unfit."""
+    array = given if type(given) is np.ndarray else _viewed(given, role)
+    if array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="K")
+
+
+def to_torch(array: Array) -> Any:
+    """A tensor on the same memory."""
+    torch = sys.modules["torch"]
+    if array.dtype.type.__name__ == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _viewed(given: Any, role: str) -> Array:
+    if is_tensor(given):
+        return _viewed_tensor(given, role)
+    if isinstance(given, np.ma.MaskedArray):
+        raise InputError(f"{role} is a masked array. Pass x.filled(value).")
+    if not hasattr(given, "__array__"):
+        raise InputError(
+            f"{role} is a {type(given).__name__}, not an array. "
+            "Pass a NumPy array or a torch tensor."
+        )
+    return np.asarray(given)
+
+
+def _viewed_tensor(tensor: Any, role: str) -> Array:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu:
+        raise InputError(f"{role} is on {tensor.device}, not on the CPU. Pass x.cpu().")
+    try:
+        if tensor.dtype is torch.bfloat16:  # NumPy has no type of its own for it
+            bits = tensor.detach().resolve_neg().view(torch.int16).numpy()
+            return np.asarray(bits).view(numpy_dtype("bfloat16"))
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{role} is not a plain dense tensor: {error}") from None
+
+
+def dense_strides(shape: Sizes, channels_last: bool = False) -> Sizes:
+    """In elements."""
+    order = [0, *range(2, len(shape)), 1] if channels_last else range(len(shape))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
+    """Whether channels lie closer together than pixels do. An array that is both is not."""
+    if len(shape) < 3 or shape[1] < 2:
+        return False
+    pixels = [abs(step) for size, step in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    return 0 < abs(strides[1]) < min(filter(None, pixels), default=0)
+
+
+class Blank:
+    """The type and layout of an output, from which each call makes a new array."""
+
+    def __init__(self, dtype: str, shape: Sizes, channels_last: bool) -> None:
+        self.dtype, self.shape = numpy_dtype(dtype), shape
+        self.strides = dense_strides(shape, channels_last)
+        self.nbytes = prod(shape) * self.dtype.itemsize
+        self._byte_strides = tuple(step * self.dtype.itemsize for step in self.strides)
+
+    def allocate(self) -> tuple[Array, int]:
+        """An array with no values yet, and its address."""
+        try:
+            if self.nbytes < _WORTH_ALIGNING_BYTES:
+                array: Array = np.ndarray(self.shape, self.dtype, None, 0, self._byte_strides)
+                return array, array.ctypes.data
+            memory = np.empty(self.nbytes + _CACHE_LINE, np.uint8)
+        except MemoryError:
+            raise ResourceError(
+                f"An output needs {self.nbytes:,} bytes, which the system refused. "
+                "Use a smaller input."
+            ) from None
+        address = memory.ctypes.data
+        skipped = -address % _CACHE_LINE
+        array = np.ndarray(self.shape, self.dtype, memory, skipped, self._byte_strides)
+        return array, address + skipped

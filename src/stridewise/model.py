@@ -1,0 +1,192 @@
+"""A compiled model, as its user holds it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stridewise import passes
+from stridewise.arrays import is_tensor, to_numpy, to_torch
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array, numpy_dtype
+from stridewise.errors import InputError
+from stridewise.formats import saved
+from stridewise.formats.imported import Imported, Port, nest
+from stridewise.graph.rules import quoted
+from stridewise.lowering import Compiler
+from stridewise.lowering.link import Progress
+from stridewise.options import Options
+from stridewise.programs import Prepared, page_out_constants, prepare
+from stridewise.report import Report
+from stridewise.runtime import Executor
+from stridewise.signature import in_order, listed, spelled
+
+PROGRAMS_KEPT = 32
+
+
+class Model:
+    """What `compile` and `load` give. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        imported: Imported,
+        options: Options,
+        *,
+        progress: Progress | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        """`imported` holds a simplified graph. Models that share an executor share its arenas."""
+        self._imported, self._options = imported, options
+        self._executor = executor or Executor(options.thread_count())
+        self._names = tuple(port.name for port in imported.inputs)
+        self._roles = tuple(f"input {quoted(name)}" for name in self._names)
+        self._shaping = tuple(passes.shaping_inputs(imported.graph))
+        dynamic = any(isinstance(size, str) for port in self.inputs for size in port.shape)
+        self._compiler = Compiler(
+            precision=options.precision,
+            winograd=options.winograd,
+            threads=self.threads,
+            dynamic=dynamic,
+            progress=progress,
+        )
+        self._prepare = functools.lru_cache(PROGRAMS_KEPT)(
+            functools.partial(prepare, imported, self._compiler)
+        )
+        if not dynamic and not self._shaping:
+            self._prepare_declared()  # so that the wait and any refusal come now
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._imported.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._imported.outputs
+
+    @property
+    def threads(self) -> int:
+        return self._executor.threads
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run on inputs given by position or by name. The outputs nest as the source's did."""
+        return nest(self._imported.structure, self._execute(self._ordered(inputs, named)))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        cancel: Cancel | None = None,
+    ) -> dict[str, Any]:
+        """Compute the named outputs and nothing else, or all of them. `cancel` stops the run."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"run takes a dict of arrays with the keys {listed(self._names)}. "
+                "To pass arrays by position, call the model itself."
+            )
+        if not isinstance(cancel, Cancel | None):
+            raise InputError(f"cancel is a {type(cancel).__name__}. Pass a stridewise.Cancel.")
+        names, wanted = [port.name for port in self.outputs], None
+        if outputs is not None:
+            chosen = [outputs] if isinstance(outputs, str) else list(outputs)
+            if unknown := [name for name in chosen if name not in names]:
+                raise InputError(
+                    f"There is no output {quoted(unknown[0])}. This model gives {listed(names)}."
+                )
+            names, wanted = chosen, tuple(map(names.index, chosen))
+        results = self._execute(self._ordered((), inputs), wanted, cancel)
+        return dict(zip(names, results, strict=True))
+
+    def explain(self, /, *inputs: Any, **named: Any) -> Report:
+        """The calls that these inputs would run. A model of fixed sizes needs no inputs."""
+        if inputs or named:
+            prepared = self._prepare_for(self._arrays(self._ordered(inputs, named)))
+        else:
+            prepared = self._prepare_declared()
+        return self._report(prepared)
+
+    def profile(self, /, *inputs: Any, **named: Any) -> Report:
+        """What `explain` gives, with the time that each call took on these inputs."""
+        arrays = self._arrays(self._ordered(inputs, named))
+        prepared = self._prepare_for(arrays)
+        arrays += [blank.allocate()[0] for blank in prepared.outputs]
+        addresses = [array.ctypes.data for array in arrays]
+        return self._report(prepared, self._executor.profile(prepared.program, addresses))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that `load` reads on any machine."""
+        saved.write(self._imported, path)
+
+    def release(self, weights: bool = False) -> None:
+        """Give back the working memory, and with `weights` the RAM that they occupy.
+
+        The model stays usable: its next call takes the memory again.
+        """
+        self._executor.release()
+        if weights:
+            self._compiler.release()
+            page_out_constants(self._imported.graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (saved.to_bytes(self._imported), self._options)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{quoted(port.name)}: {port.dtype}{spelled(port.shape)}" for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return f"<stridewise.Model {inputs} -> {outputs}>"
+
+    def _ordered(self, placed: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        if not named and len(placed) == len(self._names):
+            return placed
+        return in_order(self._names, placed, named)
+
+    def _arrays(self, given: Sequence[Any]) -> list[Array]:
+        return list(map(to_numpy, given, self._roles))
+
+    def _prepare_for(self, arrays: list[Array], wanted: tuple[int, ...] | None = None) -> Prepared:
+        # This runs on every call, and plain tuples are several times quicker than `Operand`s.
+        signature: list[tuple[Any, ...]] = [
+            (x.dtype, x.shape, None if x.flags.c_contiguous else x.strides) for x in arrays
+        ]
+        for index in self._shaping:
+            signature[index] += (arrays[index].tobytes(),)
+        return self._prepare(wanted, *signature)
+
+    def _prepare_declared(self) -> Prepared:
+        if self._shaping or any(isinstance(n, str) for port in self.inputs for n in port.shape):
+            raise InputError("This model has free sizes. Pass inputs, which settle them.")
+        signature = ((numpy_dtype(port.dtype), port.shape, None) for port in self.inputs)
+        return self._prepare(None, *signature)
+
+    def _execute(
+        self,
+        given: Sequence[Any],
+        wanted: tuple[int, ...] | None = None,
+        cancel: Cancel | None = None,
+    ) -> list[Any]:
+        arrays = self._arrays(given)
+        program, blanks = self._prepare_for(arrays, wanted)
+        addresses, results = [x.ctypes.data for x in arrays], []
+        for blank in blanks:
+            result, address = blank.allocate()
+            results.append(result)
+            addresses.append(address)
+        self._executor.run(program, addresses, cancel)
+        if given and given[0] is not arrays[0] and is_tensor(given[0]):
+            return list(map(to_torch, results))
+        return results
+
+    def _report(self, prepared: Prepared, seconds: Sequence[float] | None = None) -> Report:
+        precision, target = self._options.precision, self._compiler.options.target
+        notes = []
+        if precision == "bfloat16" and not target.isa.has_bfloat16_dot:
+            notes.append(f"The {target.name} target has no bfloat16 instruction: expect no gain.")
+        return Report.of(prepared.program, seconds, target.name, self.threads, precision, notes)
+
+
+def _unpickle(content: bytes, options: Options) -> Model:
+    return Model(saved.from_bytes(content), options)

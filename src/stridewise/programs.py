@@ -1,0 +1,93 @@
+"""From a model's graph to one program for each kind of input that it meets."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise import passes, settings
+from stridewise.arrays import Blank, is_channels_last
+from stridewise.errors import ResourceError
+from stridewise.formats.imported import Imported
+from stridewise.graph import Graph
+from stridewise.lowering import Compiler
+from stridewise.mapping import drop_pages
+from stridewise.runtime import Program
+from stridewise.signature import Operand, check
+
+_lock = threading.RLock()  # a forked child must not inherit a compiler that is halfway
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Prepared(NamedTuple):
+    program: Program
+    outputs: tuple[Blank, ...]
+
+
+def prepare(
+    imported: Imported,
+    compiler: Compiler,
+    wanted: tuple[int, ...] | None,
+    *signature: tuple[Any, ...],
+) -> Prepared:
+    """The program for the `wanted` outputs, or for all. Each input is the fields of an `Operand`."""
+    operands = [Operand(*fields) for fields in signature]
+    check(imported.inputs, operands)
+    graph = imported.graph
+    if wanted is not None:
+        graph = replace(graph, outputs=tuple(graph.outputs[index] for index in wanted))
+    graph = _specialized(graph, operands)
+    outputs = tuple(
+        Blank(value.dtype, value.shape, _wants_channels_last(value.rank, operands))
+        for value in graph.outputs
+    )
+    output_bytes = sum(blank.nbytes for blank in outputs)
+    require_memory(output_bytes)
+    with _lock:
+        program = compiler.lower(
+            graph,
+            tuple(operand.strides for operand in operands),
+            tuple(blank.strides for blank in outputs),
+        )
+    require_memory(output_bytes + program.arena_bytes)
+    page_out_constants(graph)  # the program reads packed copies of most of them
+    return Prepared(program, outputs)
+
+
+def page_out_constants(graph: Graph) -> None:
+    drop_pages(value.data for node in graph.nodes for value in node.inputs)
+
+
+def _specialized(graph: Graph, operands: list[Operand]) -> Graph:
+    shapes = [operand.shape for operand in operands]
+    values = {
+        index: np.frombuffer(operand.content, operand.dtype).reshape(operand.shape)
+        for index, operand in enumerate(operands)
+        if operand.content is not None
+    }
+    return passes.specialize(graph, shapes, values)
+
+
+def _wants_channels_last(rank: int, operands: list[Operand]) -> bool:
+    """An image-shaped output follows the first input."""
+    if not operands:
+        return False
+    first = operands[0]
+    return rank in (4, 5, len(first.shape)) and is_channels_last(first.shape, first.strides)
+
+
+def require_memory(size: int) -> None:
+    """The system may grant more than it has, and then kill the process that uses it."""
+    if size > (limit := settings.memory_limit()):
+        raise ResourceError(
+            f"This input needs at least {size:,} bytes, but the process can have only "
+            f"{limit:,.0f}. Use a smaller batch, or run the input in patches."
+        )

@@ -1,0 +1,136 @@
+"""What a model runs for given inputs, as data and as a table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from stridewise.runtime import Program
+
+_LAYER_WIDTH = 44
+
+
+@dataclass(frozen=True)
+class CallReport:
+    layers: tuple[str, ...]
+    """The layers of the user's model that this one call computes."""
+    kernel: str
+    detail: str
+    flops: int
+    """As the plain algorithm counts them, also where Winograd does fewer."""
+    tasks: int
+    is_conversion: bool
+    considered: tuple[str, ...]
+    """The other kernels, each with its cost or the reason why it declined."""
+    seconds: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    calls: tuple[CallReport, ...]
+    arena_bytes: int
+    weight_bytes: int
+    target: str
+    threads: int
+    precision: str
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        seconds: Sequence[float] | None,
+        target: str,
+        threads: int,
+        precision: str,
+        notes: Sequence[str],
+    ) -> Report:
+        calls = tuple(
+            CallReport(
+                call.layers, call.kernel, call.detail, int(call.flops), int(call.tasks),
+                call.is_conversion, call.considered, None if seconds is None else seconds[index],
+            )
+            for index, call in enumerate(program.calls)
+        )  # fmt: skip
+        sizes = int(program.arena_bytes), int(program.weight_bytes)
+        return cls(calls, *sizes, target, threads, precision, tuple(notes))
+
+    @property
+    def conversions(self) -> int:
+        """How many calls do nothing but change a tensor's layout."""
+        return sum(call.is_conversion for call in self.calls)
+
+    @property
+    def flops(self) -> int:
+        return sum(call.flops for call in self.calls)
+
+    @property
+    def seconds(self) -> float | None:
+        times = [call.seconds for call in self.calls if call.seconds is not None]
+        return sum(times) if times else None
+
+    def to_json(self) -> str:
+        totals = {"conversions": self.conversions, "flops": self.flops, "seconds": self.seconds}
+        return json.dumps(asdict(self) | totals, indent=2)
+
+    def table(self, considered: bool = False) -> str:
+        """One row for each call. `considered` lists under each the kernels that lost."""
+        header = ["layers", "kernel", "detail", "tasks", "MFLOP"]
+        header += ["ms", "share", "GFLOP/s"] if self.seconds else []
+        rows = [header, *map(self._cells, self.calls)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [_aligned(header, widths), _aligned(["-" * width for width in widths], widths)]
+        for call, row in zip(self.calls, rows[1:], strict=True):
+            lines.append(_aligned(row, widths))
+            if considered:
+                lines += [f"    not {printable(other)}" for other in call.considered]
+        return "\n".join([*lines, "", *self._summary(), *self.notes])
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _cells(self, call: CallReport) -> list[str]:
+        first, *fused = call.layers or ("",)
+        layers = printable(first) + (f" +{len(fused)}" if fused else "")
+        if len(layers) > _LAYER_WIDTH:
+            layers = "..." + layers[3 - _LAYER_WIDTH :]  # names differ most at their ends
+        cells = [layers, call.kernel, call.detail, str(call.tasks), f"{call.flops / 1e6:,.1f}"]
+        if call.seconds is not None and (total := self.seconds):
+            rate = call.flops / max(call.seconds, 1e-9) / 1e9
+            cells += [f"{call.seconds * 1e3:.3f}", f"{call.seconds / total:.1%}", f"{rate:.0f}"]
+        return cells
+
+    def _summary(self) -> list[str]:
+        work = (
+            f"{counted(len(self.calls), 'call')}, {counted(self.conversions, 'conversion')}, "
+            f"{self.flops / 1e9:,.2f} GFLOP"
+        )
+        if self.seconds:
+            work += f" in {self.seconds * 1e3:,.2f} ms"
+        return [
+            work,
+            f"arena {mebibytes(self.arena_bytes)}, weights {mebibytes(self.weight_bytes)}; "
+            f"{self.target}, {self.precision}, {counted(self.threads, 'thread')}",
+        ]
+
+
+def printable(text: str) -> str:
+    """Text from a model, with whatever a terminal would obey spelled out instead."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB"
+
+
+def _aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
+    """Three columns of words, and then numbers."""
+    return "  ".join(
+        cell.ljust(width) if column < 3 else cell.rjust(width)
+        for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+    )
