@@ -1,0 +1,32 @@
+"""The `stridewise` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from stridewise.cli import cache, demo, models
+from stridewise.errors import Error
+from stridewise.report import printable
+from stridewise.version import VERSION
+
+app = typer.Typer(
+    help=f"Stridewise {VERSION}: convolutional networks on CPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (models.run, models.explain, models.profile, demo.demo):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 1 after an error that the user can mend, and prints no traceback for it."""
+    try:
+        app(arguments, prog_name="stridewise")
+    except (Error, OSError, MemoryError) as error:
+        lines = f"{type(error).__name__}: {error}".split("\n") + getattr(error, "__notes__", [])
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        raise SystemExit(1) from None

@@ -1,0 +1,122 @@
+"""The commands that take a model: run, explain and profile."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from stridewise.cli import files
+from stridewise.cli.progress import CompileProgress
+from stridewise.compiling import compile
+from stridewise.dtypes import FLOATS, Array, numpy_dtype
+from stridewise.errors import InputError
+from stridewise.graph.rules import quoted
+from stridewise.model import Model
+from stridewise.options import Options
+from stridewise.report import Report
+from stridewise.signature import in_order, spelled
+
+ModelPath = Annotated[Path, Argument(help="An ONNX, .pt2, TorchScript or saved .safetensors file.")]
+Inputs = Annotated[
+    list[str] | None, Argument(help="FILE.npy in the model's order, NAME=FILE.npy, or FILE.npz.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", help="Make up an input of this shape, as in 1x3x224x224. Once per input."),
+]
+Threads = Annotated[int | None, Option(help="By default, all the cores that may be used.")]
+Precision = Annotated[str, Option(help="float32 or bfloat16.")]
+Winograd = Annotated[bool, Option(help="Allow Winograd's algorithm.")]
+Considered = Annotated[bool, Option("--considered", help="Also list the kernels that lost.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
+
+_TORCHSCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript")
+
+
+def run(
+    model: ModelPath,
+    inputs: Inputs = None,
+    *,
+    output: Annotated[Path, Option("--output", "-o", help="FILE.npy, or FILE.npz for several.")],
+    threads: Threads = None,
+    precision: Precision = "float32",
+    winograd: Winograd = True,
+) -> None:
+    """Run a model on arrays from files."""
+    placed, named = files.read_inputs(inputs or [])
+    with _opened(model, placed, Options(threads, precision, winograd)) as compiled:
+        files.check_destination(output, len(compiled.outputs))
+        names = [port.name for port in compiled.inputs]
+        arrays = in_order(names, placed, named)
+        outputs = compiled.run(dict(zip(names, arrays, strict=True)))
+    files.write_outputs(output, outputs)
+    for name, array in outputs.items():
+        print(f"{quoted(name)}: {array.dtype.name} {spelled(array.shape)} -> {output}")
+
+
+def _reporting_command(method: Callable[..., Report], summary: str) -> Callable[..., None]:
+    def command(
+        model: ModelPath,
+        inputs: Inputs = None,
+        shapes: Shapes = None,
+        considered: Considered = False,
+        as_json: Json = False,
+        threads: Threads = None,
+        precision: Precision = "float32",
+        winograd: Winograd = True,
+    ) -> None:
+        if inputs and shapes:
+            raise InputError("Pass input files or --shape, not both.")
+        placed, named = files.read_inputs(inputs or [])
+        sizes = [_parse_shape(text) for text in shapes or []]
+        example = placed or [np.zeros(shape, np.float32) for shape in sizes]
+        with _opened(model, example, Options(threads, precision, winograd)) as compiled:
+            report = method(compiled, *(placed if inputs else _made_up(compiled, sizes)), **named)
+        print(report.to_json() if as_json else report.table(considered))
+
+    command.__name__, command.__doc__ = method.__name__, summary
+    return command
+
+
+explain = _reporting_command(Model.explain, "List the calls that a model would run.")
+profile = _reporting_command(Model.profile, "Time each call that a model runs.")
+
+
+@contextmanager
+def _opened(path: Path, arrays: Sequence[Array], options: Options) -> Iterator[Model]:
+    """The progress bar lasts for the block, since a model with free sizes compiles when called."""
+    example = tuple(arrays) if arrays and path.suffix.lower() in _TORCHSCRIPT_SUFFIXES else None
+    with CompileProgress() as progress:
+        yield compile(path, example, **vars(options), progress=progress)
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d{1,9}([x,]\d{1,9})*", text):
+        raise InputError(f"Cannot read the shape {text!r}. Write it like 1x3x224x224.")
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _made_up(model: Model, shapes: Sequence[tuple[int, ...]]) -> Iterator[Array]:
+    """Noise, of the given shapes for the first inputs and of their own for the rest."""
+    if len(shapes) > len(model.inputs):
+        raise InputError(f"Got {len(shapes)} shapes, but the model has {len(model.inputs)} inputs.")
+    for index, port in enumerate(model.inputs):
+        shape = tuple(size for size in port.shape if isinstance(size, int))
+        if index < len(shapes):
+            shape = shapes[index]
+        elif shape != port.shape:
+            raise InputError(
+                f"Input {quoted(port.name)} has the free shape {spelled(port.shape)}. "
+                "Pass a file for it, or --shape."
+            )
+        if port.dtype in FLOATS:
+            noise = np.random.default_rng(0).random(shape, np.float32)
+            yield noise.astype(numpy_dtype(port.dtype), copy=False)
+        else:
+            yield np.zeros(shape, port.dtype)

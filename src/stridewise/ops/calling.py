@@ -1,0 +1,135 @@
+"""An operator runs as a tiny model whose weights are inputs, and which is kept for the next call."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stridewise import settings
+from stridewise.arrays import Sizes, is_tensor, to_numpy, to_torch
+from stridewise.dtypes import numpy_dtype
+from stridewise.errors import InputError, ModelError
+from stridewise.formats.imported import Imported, Port
+from stridewise.graph import FREE, Builder, Operator, Value
+from stridewise.model import Model
+from stridewise.options import Options
+from stridewise.runtime import Executor
+
+MODELS_KEPT = 256
+FLOATS = ("float32", "float16", "bfloat16")
+
+PerAxis = int | Sequence[int]
+Recipe = Callable[..., Sequence[Value]]
+"""Takes a builder, a hashable description and the inputs by name, and gives the outputs."""
+
+
+class Spatial:
+    """An operator that exists once for each number of spatial axes."""
+
+    family: ClassVar[str]
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.__name__ = f"{self.family}{rank}d"
+        self.__doc__ = f"As `torch.nn.functional.{self.__name__}`."
+
+    def __repr__(self) -> str:
+        return f"<stridewise.ops.{self.__name__}>"
+
+    def per_axis(self, name: str, given: Any) -> Sizes:
+        sizes = tuple(given) if isinstance(given, Sequence) else (given,)
+        if len(sizes) not in (1, self.rank):
+            raise InputError(f"{name} is {given!r}. Pass one number, or {self.rank} of them.")
+        return tuple(whole(name, size) for size in sizes) * (self.rank // len(sizes))
+
+    def space(self, input: Any) -> Sizes:
+        """The input's spatial sizes. Its batch axis may be missing."""
+        shape = to_numpy(input, "input").shape
+        if len(shape) - self.rank not in (1, 2):
+            raise InputError(
+                f"input has shape {shape}. Pass (batch, channels) or (channels,), "
+                f"and then {self.rank} spatial sizes."
+            )
+        return shape[-self.rank :]
+
+    def run(self, recipe: Recipe, description: Hashable, input: Any, **terms: Any) -> Any:
+        self.space(input)
+        return run(recipe, description, input, terms, batched=input.ndim == self.rank + 2)
+
+
+def whole(name: str, number: Any) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise InputError(f"{name} must be made of whole numbers, but got {number!r}.") from None
+
+
+@contextmanager
+def blaming_arguments(name: str) -> Iterator[None]:
+    """The graph's checks speak of a bad model, but here the caller's arguments are the model."""
+    try:
+        yield
+    except (ModelError, InputError) as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def side_by_side(builder: Builder, ops: Sequence[Operator], **inputs: Value) -> list[Value]:
+    """The recipe that applies each operator to all the inputs."""
+    return [builder.add(op, *inputs.values()) for op in ops]
+
+
+def run(
+    recipe: Recipe,
+    description: Hashable,
+    input: Any,
+    terms: Mapping[str, Any],
+    batched: bool = True,
+) -> Any:
+    """One result or a tuple of them. Terms that are None are left out."""
+    x = to_numpy(input, "input")
+    x = x if batched else x[None]
+    if x.ndim < 2:
+        raise InputError(f"input has shape {x.shape}. Pass at least a batch and channels.")
+    arrays = {name: to_numpy(term, name) for name, term in terms.items() if term is not None}
+    free = tuple(size if axis == 1 else FREE for axis, size in enumerate(x.shape))
+    types = ((name, array.dtype, array.shape) for name, array in arrays.items())
+    model = _model(recipe, description, ("input", x.dtype, free), *types)
+    results = [y if batched else y[0] for y in model(x, *arrays.values())]
+    if is_tensor(input):
+        results = list(map(to_torch, results))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def number(builder: Builder, value: float, dtype: str) -> Value:
+    return builder.constant(np.array(value, numpy_dtype(dtype)))
+
+
+@functools.cache
+def shared_executor() -> Executor:
+    return Executor(settings.default_threads())
+
+
+@functools.lru_cache(MODELS_KEPT)
+def _model(
+    recipe: Recipe, description: Hashable, *types: tuple[str, np.dtype[Any], Sizes]
+) -> Model:
+    builder = Builder()
+    for name, dtype, _ in types:
+        if dtype.name not in FLOATS:
+            raise InputError(
+                f'{name} is {dtype.name}, not {", ".join(FLOATS)}. Pass {name}.astype("float32").'
+            )
+    inputs = {name: builder.input(name, dtype.name, shape) for name, dtype, shape in types}
+    graph = builder.finish(*recipe(builder, description, **inputs))
+    imported = Imported(
+        graph,
+        tuple(Port.of(name, value) for name, value in inputs.items()),
+        tuple(Port.of(f"output{index}", value) for index, value in enumerate(graph.outputs)),
+        {"list": list(range(len(graph.outputs)))},
+    )
+    return Model(imported, Options(), executor=shared_executor())

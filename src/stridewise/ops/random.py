@@ -1,0 +1,85 @@
+"""Arrays of random numbers that depend on the seed alone: not on threads, CPU or shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from stridewise.arrays import Blank, Sizes, is_tensor, to_numpy
+from stridewise.codegen import default_target
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.graph import Random
+from stridewise.lowering.link import link
+from stridewise.lowering.rules.random import random_call
+from stridewise.lowering.views import Buffer, View
+from stridewise.ops.calling import blaming_arguments, shared_executor, whole
+from stridewise.programs import require_memory
+from stridewise.runtime.program import FIRST_ARRAY_BASE
+
+
+def uniform(
+    shape: int | Sequence[int],
+    low: float = 0.0,
+    high: float = 1.0,
+    *,
+    seed: int,
+    dtype: Any = "float32",
+    out: Any = None,
+) -> Any:
+    """Numbers from `low` up to but not including `high`.
+
+    `out` is a contiguous array or tensor of that shape to fill and return, such as a memory map.
+    """
+    with blaming_arguments("uniform"):
+        return _draw("uniform", shape, (low, high), seed, dtype, out)
+
+
+def normal(
+    shape: int | Sequence[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    seed: int,
+    dtype: Any = "float32",
+    out: Any = None,
+) -> Any:
+    """Normally distributed numbers. `out` is as for `uniform`."""
+    with blaming_arguments("normal"):
+        return _draw("normal", shape, (mean, std), seed, dtype, out)
+
+
+def _draw(
+    kind: str, shape: Any, parameters: tuple[Any, Any], seed: int, dtype: Any, out: Any
+) -> Any:
+    sizes = tuple(whole("shape", size) for size in (shape if np.iterable(shape) else (shape,)))
+    if not all(isinstance(parameter, Real) for parameter in parameters):
+        raise InputError(f"expected two numbers, but got {parameters!r}.")
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    array = None if out is None else _memory_of(out, sizes, name)
+    name = name if array is None else array.dtype.name
+    op = Random(kind, sizes, name, whole("seed", seed), tuple(map(float, parameters)))
+    if array is None:
+        blank = Blank(name, sizes, channels_last=False)
+        require_memory(blank.nbytes)
+        array, _ = blank.allocate()
+    if array.size:
+        view = View(Buffer(FIRST_ARRAY_BASE), name, (array.size,), (1,))
+        shared_executor().run(link([random_call(op, view)], default_target()), [array.ctypes.data])
+    return array if out is None else out
+
+
+def _memory_of(out: Any, sizes: Sizes, dtype: str) -> Array:
+    array = to_numpy(out, "out")
+    address = out.data_ptr() if is_tensor(out) else np.asarray(out).ctypes.data
+    in_place = array.ctypes.data == address or not array.size
+    if not (in_place and array.flags.c_contiguous and array.flags.writeable):
+        raise InputError("out must be writable, contiguous, aligned and in native byte order.")
+    if array.shape != sizes:
+        raise InputError(f"out has shape {array.shape}, but shape is {sizes}.")
+    if dtype not in ("float32", array.dtype.name):  # the default gives way to what `out` is
+        raise InputError(f"out is {array.dtype.name}, but dtype is {dtype}.")
+    return array
