@@ -77,10 +77,9 @@ class Emitter:
     def range(self, first: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Int]:
         """A loop with the arguments of Python's `range`, and a positive step."""
         start, stop = (0, first) if stop is None else (first, stop)
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if start < stop <= start + step:
-                yield start
-                return
+        if (start < stop) is True and (stop <= start + step) is True:
+            yield start
+            return
         function = self.function
         body, done = function.fresh("loop"), function.fresh("done")
         counter = self.variable(self.index(start))

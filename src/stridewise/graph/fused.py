@@ -1,4 +1,4 @@
-"""The operators that fusion makes. They exist between the passes and lowering, and are not saved."""
+"""The operators that fusion makes. They exist only between the passes and lowering."""
 
 from __future__ import annotations
 

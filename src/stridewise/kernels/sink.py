@@ -62,7 +62,7 @@ class Sink:
         """Write neighbouring vectors of channels, of which `counts` lanes each are real."""
         starts = [first + sum(counts[:column]) for column in range(len(counts))]
         columns = list(zip(starts, counts, strict=True))
-        tallies = [_Tally(self.k, self._record, *each) for each in columns] if self._record else []
+        tallies = [Tally(self.k, self._record, *each) for each in columns] if self._record else []
         yield Writer(self, columns, tallies)
         for tally in tallies:
             tally.save()
@@ -77,7 +77,7 @@ class Sink:
 
 
 class Writer:
-    def __init__(self, sink: Sink, columns: list[tuple[Int, int]], tallies: list["_Tally"]) -> None:
+    def __init__(self, sink: Sink, columns: list[tuple[Int, int]], tallies: list["Tally"]) -> None:
         self.k, self.sink, self.columns, self.tallies = sink.k, sink, columns, tallies
 
     def put(self, position: Position, vectors: Sequence[Vector]) -> None:
@@ -142,12 +142,14 @@ class Writer:
                 (plane + 4 * k.lanes).prefetch(write=True)  # too many planes for the hardware
 
 
-class _Tally:
+class Tally:
     """One vector of channels' statistics, held in registers."""
 
-    def __init__(self, k: Emitter, record: Tensor, channel: Int, count: int) -> None:
+    def __init__(
+        self, k: Emitter, record: Tensor, channel: Int, count: int, *, fresh: bool = False
+    ) -> None:
         self.places, self.count = [record.at(moment.value, channel) for moment in Moment], count
-        self.moments = [k.variable(place.load(count)) for place in self.places]
+        self.moments = [k.variable(k.splat(0) if fresh else at.load(count)) for at in self.places]
 
     def add(self, values: Vector, *, may_be_first: bool) -> None:
         count, first, total, squares = self.moments

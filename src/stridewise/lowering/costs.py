@@ -11,6 +11,7 @@ MEMORY_BYTES_PER_CYCLE = 7
 
 CALL_CYCLES = 3_000
 """What it costs each core to finish one call and start the next."""
+TASK_CYCLES = 100
 SHORTEST_TASK_CYCLES = 6_000
 ENOUGH_TASKS = 256
 LONGEST_TASK_CYCLES = 20_000_000
@@ -56,3 +57,15 @@ def formula_cycles(formula: Formula) -> float:
         0.4 if name in _ONE_INSTRUCTION else 1 if name in _A_FEW_INSTRUCTIONS else 7
         for name in functions
     )
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time for arithmetic and memory traffic that mostly hide each other."""
+    return max(first, second) + 0.25 * min(first, second)
+
+
+def with_imbalance(target: Target, cycles: float, tasks: int) -> float:
+    """Add the time that cores stand idle while a call's last tasks finish."""
+    cores = max(target.cores, 2)
+    idle = max(cores - tasks, (cores - 1) / 2)
+    return cycles + idle * cycles / tasks + tasks * TASK_CYCLES + cores * CALL_CYCLES

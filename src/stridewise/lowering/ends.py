@@ -13,13 +13,16 @@ from stridewise.kernels.source import Piece
 from stridewise.lowering.context import Context
 from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import Argument
-from stridewise.lowering.views import View, innermost, new_view, row_major
+from stridewise.lowering.views import View, innermost, new_view
 
 SPATIAL_AXES = {0: (), 1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """Which of depth, height and width stand for the axes of each spatial rank.
 
 An image's rows are the depth, because that is the axis along which kernels keep a rolling window.
 """
+
+IMAGE_CHANNELS = 4
+"""A tensor with no more channels than this is read as it lies, and never converted first."""
 
 Triple = tuple[int, int, int]
 
@@ -107,7 +110,9 @@ def output_of(context: Context, node: Node) -> Output:
     op, result = as_fused(node.op), node.output
     operands = op.split(node.inputs)[2]
     views = [
-        context.with_unit_stride(each, 1) if each.shape == result.shape else context.view(each)
+        context.with_unit_stride(each, 1)
+        if each.shape == result.shape and each.shape[1] > IMAGE_CHANNELS
+        else context.view(each)
         for each in operands
     ]
     view = context.place(result, innermost(1, result.rank), overwrites=operands)
@@ -123,8 +128,14 @@ def wants_statistics(context: Context, value: Value) -> bool:
 
 
 def new_statistics(context: Context, value: Value, parts: int) -> View:
-    """Room for the partial sums of a value whose samples are each written in `parts` parts."""
+    """Room for the partial sums of so many more parts of each of a value's samples."""
     samples, channels = value.shape[:2]
-    shape, pitch = (samples, parts, len(Moment), channels), round_up(channels, context.target.lanes)
-    context.statistics[value] = new_view("float32", shape, row_major(4), pitch)
-    return context.statistics[value]
+    earlier = context.statistics.get(value)
+    first = earlier.shape[1] if earlier else 0
+    shape = (samples, first + parts, len(Moment), channels)
+    whole = new_view("float32", shape, (1, 0, 2, 3), round_up(channels, context.target.lanes))
+    if earlier:
+        earlier.buffer.size = whole.buffer.size
+        whole = replace(whole, buffer=earlier.buffer)
+    context.statistics[value] = whole
+    return whole.sliced(1, range(first, first + parts))

@@ -1,7 +1,7 @@
 """A kernel with its arguments, before any buffer has an address."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -102,3 +102,31 @@ class PlannedCall:
     @property
     def tasks(self) -> int:
         return self.launches[0].tasks if self.schedule is None else len(self.schedule)
+
+
+def split_work(
+    *cuts: tuple[int, int], outermost: int | None = None
+) -> tuple[tuple[tuple[int, int, int], ...], int]:
+    """From (length of a part, total) for each cut, a kernel's `splits` and the number of tasks.
+
+    Neighbouring tasks differ in the last cut, and mostly run on one thread. The `outermost` cut,
+    by default the first, is the one along which the threads part.
+    """
+    periods, tasks = [0] * len(cuts), 1
+    for number in sorted(range(len(cuts)), key=lambda n: (n == outermost, -n)):
+        periods[number] = tasks
+        tasks *= -(-cuts[number][1] // cuts[number][0])
+    return tuple((period, *cut) for period, cut in zip(periods, cuts, strict=True)), tasks
+
+
+def interleaved(calls: Sequence[PlannedCall]) -> PlannedCall:
+    """Independent single launches as one call. Their tasks of the same number run in a row."""
+    if len(calls) == 1:
+        return calls[0]
+    launches = [launch for call in calls for launch in call.launches]
+    schedule = [
+        [Stint(number, task, task + 1) for number, each in enumerate(launches) if task < each.tasks]
+        for task in range(max(launch.tasks for launch in launches))
+    ]
+    flops = sum(call.flops for call in calls)
+    return replace(calls[0], launches=launches, schedule=schedule, flops=flops)

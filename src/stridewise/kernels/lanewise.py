@@ -1,0 +1,227 @@
+"""Depthwise and narrow-grouped convolution: each vector holds whole groups, side by side."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stridewise.codegen import (
+    Bool,
+    Emitter,
+    Int,
+    Kernel,
+    Pointer,
+    Tensor,
+    Variable,
+    Vector,
+    ceil_div,
+    maximum,
+    minimum,
+    within,
+)
+from stridewise.graph.fused import Formula
+from stridewise.kernels.sink import Sink, SinkArguments
+from stridewise.kernels.source import Piece, SourceArguments, readers
+from stridewise.kernels.tasks import Split, share_of
+
+MOST_TAPS_IN_REGISTERS = 9
+
+
+class Axis(NamedTuple):
+    """A dilated axis is taken as interleaved sub-grids, none of which is dilated."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def phases(self) -> int:
+        """The number of sub-grids, and so the distance between outputs of one."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    @property
+    def step(self) -> int:
+        """Staged pixels between two outputs. Pixels that no tap reads are not staged."""
+        return min(self.stride * self.phases // self.dilation, self.taps)
+
+    def staged(self, outputs: Int) -> Int:
+        return (outputs - 1) * self.step + self.taps
+
+    def distance(self, staged: Int) -> Int:
+        """In the input, from the first staged pixel to this one."""
+        if self.step * self.dilation == self.stride * self.phases:
+            return staged * self.dilation
+        return (
+            staged // self.step * (self.stride * self.phases) + staged % self.step * self.dilation
+        )
+
+
+@dataclass(frozen=True)
+class Lanewise(Kernel):
+    """A task walks along the depth with a ring of padded input planes for each vector of groups.
+
+    The weights are [vector, depth tap, height tap, channel of the group, width tap, lane].
+    """
+
+    prologue: Formula
+    epilogue: Formula
+    groups: int
+    group_inputs: int
+    group_outputs: int
+    axes: tuple[Axis, Axis, Axis]
+    run: int
+    """Pixels along the width whose sums are in registers."""
+    plane: tuple[int, int]
+    """The most outputs of a task along height and width. The latter is a multiple of `run`."""
+
+    def groups_per_vector(self, lanes: int) -> int:
+        return min(self.groups, lanes // max(self.group_inputs, self.group_outputs))
+
+    @property
+    def staged_plane(self) -> tuple[int, int]:
+        height, width = (
+            (n - 1) * a.step + a.taps for a, n in zip(self.axes[1:], self.plane, strict=True)
+        )
+        return height, width
+
+    @property
+    def ring_vectors(self) -> int:
+        return self.axes[0].taps * math.prod(self.staged_plane)
+
+    def emit(
+        self,
+        k: Emitter,
+        *,
+        source: SourceArguments,
+        sink: SinkArguments,
+        weights: Tensor,
+        pads: tuple[Int, ...],
+        splits: tuple[Split, ...],
+    ) -> None:
+        _Task(k, self, source, Sink(k, self.epilogue, sink), weights, pads, splits).run()
+
+
+class _Task:
+    def __init__(
+        self,
+        k: Emitter,
+        kernel: Lanewise,
+        source: SourceArguments,
+        sink: Sink,
+        weights: Tensor,
+        pads: tuple[Int, ...],
+        splits: tuple[Split, ...],
+    ) -> None:
+        self.k, self.kernel, self.sink, self.weights = k, kernel, sink, weights
+        self.axes, self.together = kernel.axes, kernel.groups_per_vector(k.lanes)
+        piece = Piece(kernel.groups * kernel.group_inputs, kernel.prologue)
+        (self.reader,) = readers(k, (piece,), source)
+        self.sample = share_of(k, splits[0])[0]
+        _, self.first_vector, self.stop_vector = share_of(k, splits[1])
+        self.part: Int = 0
+        self.origin: list[Int] = []
+        self.outputs: list[Int] = []
+        for axis, split, size in zip(self.axes, splits[2:], sink.output.shape[2:], strict=True):
+            number, length = share_of(k, split)[0], split[1]
+            first = number // axis.phases * length * axis.phases + number % axis.phases
+            self.part = self.part * (split[2] // length) + number
+            self.origin.append(first)
+            self.outputs.append(minimum(length, ceil_div(maximum(size - first, 0), axis.phases)))
+        self.corner = [
+            o * a.stride - p for o, a, p in zip(self.origin, self.axes, pads, strict=True)
+        ]
+
+    def run(self) -> None:
+        k, depth = self.k, self.axes[0]
+        channels = (self._out_channel(each) for each in (self.first_vector, self.stop_vector))
+        self.sink.begin(self.sample, self.part, *channels)
+        has_work = (self.outputs[1] > 0) & (self.outputs[2] > 0)
+        with k.when(has_work), k.range(self.outputs[0]) as d:
+            first_new = minimum(d, 1) * depth.staged(d)
+            with k.range(self.first_vector, self.stop_vector) as vector:
+                ring = k.scratch + (vector - self.first_vector) * (
+                    self.kernel.ring_vectors * k.lanes
+                )
+                with k.range(first_new, depth.staged(d + 1)) as plane, k.when(self._has(0, plane)):
+                    self._stage(vector, plane, self._plane(ring, plane))
+                with (
+                    k.range(self.outputs[1]) as h,
+                    k.range(0, self.outputs[2], self.kernel.run) as w,
+                ):
+                    self._write(vector, d, h, w, self._convolve(vector, ring, d, h, w))
+
+    def _out_channel(self, vector: Int) -> Int:
+        return minimum(vector * self.together, self.kernel.groups) * self.kernel.group_outputs
+
+    def _input(self, axis: int, staged: Int) -> Int:
+        return self.corner[axis] + self.axes[axis].distance(staged)
+
+    def _has(self, axis: int, staged: Int) -> Bool:
+        return within(self._input(axis, staged), self.reader.tensor.shape[2 + axis])
+
+    def _plane(self, ring: Pointer, number: Int) -> Pointer:
+        size = math.prod(self.kernel.staged_plane) * self.k.lanes
+        return ring + number % self.axes[0].taps * size
+
+    def _stage(self, vector: Int, plane: Int, target: Pointer) -> None:
+        k, kernel, tensor = self.k, self.kernel, self.reader.tensor
+        first_group, next_plane = vector * self.together, self.axes[0].distance(self.axes[0].step)
+        for groups in k.piece(first_group, kernel.groups, self.together):
+            channel = first_group * kernel.group_inputs
+            load = self.reader.loader(self.sample, channel, groups * kernel.group_inputs)
+            with k.range(self.axes[1].staged(self.outputs[1])) as y, k.when(self._has(1, y)):
+                line = target + y * (kernel.staged_plane[1] * k.lanes)
+                row = tensor.at(self.sample, 0, self._input(0, plane), self._input(1, y))
+                with k.range(self.axes[2].staged(self.outputs[2])) as x:
+                    for inside in k.either(self._has(2, x)):
+                        pixel = row + self._input(2, x) * tensor.strides[4]
+                        (line + x * k.lanes).store(load(pixel) if inside else k.splat(0))
+                        if inside:
+                            (pixel + channel + next_plane * tensor.strides[2]).prefetch(level=2)
+
+    def _convolve(self, vector: Int, ring: Pointer, d: Int, h: Int, w: Int) -> list[Vector]:
+        k, kernel, (depth, height, width) = self.k, self.kernel, self.axes
+        sums = [k.variable(k.splat(0)) for _ in range(kernel.run)]
+        with k.range(depth.taps) as depth_tap, k.when(self._has(0, d * depth.step + depth_tap)):
+            plane = self._plane(ring, d * depth.step + depth_tap)
+            with k.range(height.taps) as height_tap:
+                y = h * height.step + height_tap
+                with k.when(self._has(1, y)):
+                    line = plane + (y * kernel.staged_plane[1] + w * width.step) * k.lanes
+                    row = depth_tap * height.taps + height_tap
+                    weights = self.weights.at(vector) + row * (
+                        kernel.group_inputs * width.taps * k.lanes
+                    )
+                    for tap, taps in k.pieces(width.taps, min(width.taps, MOST_TAPS_IN_REGISTERS)):
+                        self._slide(sums, line + tap * k.lanes, weights + tap * k.lanes, taps)
+        return [total.value for total in sums]
+
+    def _slide(
+        self, sums: list[Variable[Vector]], line: Pointer, weights: Pointer, taps: int
+    ) -> None:
+        """Each pixel of the line is loaded once, for all the sums that use it."""
+        k, kernel, width = self.k, self.kernel, self.axes[2]
+        is_depthwise = kernel.group_inputs == kernel.group_outputs == 1
+        groups = [min(lane // kernel.group_outputs, self.together - 1) for lane in range(k.lanes)]
+        for member in range(kernel.group_inputs):
+            first = weights + member * (width.taps * k.lanes)
+            factors = [(first + tap * k.lanes).load() for tap in range(taps)]
+            for x in range((kernel.run - 1) * width.step + taps):
+                pixel = (line + x * k.lanes).load()
+                if not is_depthwise:
+                    pixel = pixel.shuffle(
+                        [group * kernel.group_inputs + member for group in groups]
+                    )
+                for number, total in enumerate(sums):
+                    if 0 <= (tap := x - number * width.step) < taps:
+                        total.value = pixel.fma(factors[tap], total.value)
+
+    def _write(self, vector: Int, d: Int, h: Int, w: Int, sums: list[Vector]) -> None:
+        kernel = self.kernel
+        z, y, x = (
+            o + n * a.phases for o, n, a in zip(self.origin, (d, h, w), self.axes, strict=True)
+        )
+        for groups in self.k.piece(vector * self.together, kernel.groups, self.together):
+            counts = [groups * kernel.group_outputs]
+            with self.sink.channels(self._out_channel(vector), counts) as writer:
+                rows, valid = [[total] for total in sums], self.outputs[2] - w
+                writer.put_run((self.sample, z, y, x), rows, valid, self.axes[2].phases)

@@ -1,0 +1,110 @@
+"""Per-channel statistics: gathered from a tensor, and combined into means or a norm's factors."""
+
+from dataclasses import dataclass
+
+from stridewise.codegen import Emitter, Int, Kernel, Tensor, Vector, minimum, unravel
+from stridewise.kernels.sink import Moment, Tally
+from stridewise.kernels.tasks import Split, share_of
+from stridewise.kernels.tile import lane_counts
+
+VECTORS_AT_A_TIME = 2
+
+
+@dataclass(frozen=True)
+class GatherStatistics(Kernel):
+    """For a tensor whose producer could not do it on the way."""
+
+    channels: int
+
+    def emit(self, k: Emitter, *, x: Tensor, statistics: Tensor, splits: tuple[Split, ...]) -> None:
+        (sample, _, _), (part, first, stop) = (share_of(k, split) for split in splits)
+        record = Tensor(statistics.at(sample, part), statistics.shape[2:], statistics.strides[2:])
+        for start, width in k.pieces(self.channels, VECTORS_AT_A_TIME * k.lanes):
+            columns = [
+                (start + n * k.lanes, count) for n, count in enumerate(lane_counts(width, k.lanes))
+            ]
+            tallies = [Tally(k, record, *column, fresh=True) for column in columns]
+            with k.range(first, stop) as number:
+                pixel = x.at(sample, 0, *unravel(number, x.shape[2:]))
+                for tally, (channel, count) in zip(tallies, columns, strict=True):
+                    tally.add((pixel + channel).load(count), may_be_first=True)
+            for tally in tallies:
+                tally.save()
+
+
+def _mean_and_variance(
+    k: Emitter, statistics: Tensor, sample: Int, channel: Int, count: Int
+) -> tuple[Vector, Vector]:
+    """Of a vector of channels. The parts are added in order, in float64, about a common point."""
+
+    def read(part: Int, moment: Moment) -> Vector:
+        return statistics.at(sample, part, moment.value, channel).load(count).convert("float64")
+
+    origin = read(0, Moment.FIRST)
+    pixels, total, squares = (k.variable(origin.like(0)) for _ in range(3))
+    with k.range(statistics.shape[1]) as part:
+        own, shift = read(part, Moment.SUM), read(part, Moment.FIRST) - origin
+        moved = own + shift * read(part, Moment.COUNT)
+        pixels.value += read(part, Moment.COUNT)
+        total.value += moved
+        squares.value += read(part, Moment.SQUARES) + shift * (own + moved)
+    offset = total.value / pixels.value
+    return origin + offset, (squares.value / pixels.value - offset * offset).at_least(0)
+
+
+@dataclass(frozen=True)
+class CombineMeans(Kernel):
+    def emit(
+        self, k: Emitter, *, statistics: Tensor, means: Tensor, splits: tuple[Split, ...]
+    ) -> None:
+        (sample, _, _), (_, first, stop) = (share_of(k, split) for split in splits)
+        with k.range(first, stop, k.lanes) as channel:
+            count = minimum(stop - channel, k.lanes)
+            mean, _ = _mean_and_variance(k, statistics, sample, channel, count)
+            means.at(sample, channel).store(mean.convert("float32"), count, means.strides[1])
+
+
+@dataclass(frozen=True)
+class CombineFactors(Kernel):
+    """A task takes whole groups. The factors are [multiplier or addend, sample, channel]."""
+
+    epsilon: float
+
+    def emit(
+        self,
+        k: Emitter,
+        *,
+        statistics: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        factors: Tensor,
+        group_size: Int,
+        splits: tuple[Split, ...],
+    ) -> None:
+        (sample, _, _), (_, first, stop) = (share_of(k, split) for split in splits)
+        means = k.scratch.cast("float64")
+        variances = means + (stop - first + k.lanes)
+        with k.range(0, stop - first, k.lanes) as n:
+            count = minimum(stop - first - n, k.lanes)
+            mean, variance = _mean_and_variance(k, statistics, sample, first + n, count)
+            (means + n).store(mean)
+            (variances + n).store(variance)
+        with k.range(0, stop - first, group_size) as start:
+            size = k.splat(k.index(group_size), "float64", 1)
+            total, spread = k.variable(size.like(0)), k.variable(size.like(0))
+            with k.range(start, start + group_size) as n:
+                total.value += (means + n).load(lanes=1)
+            mean = total.value / size
+            with k.range(start, start + group_size) as n:
+                deviation = (means + n).load(lanes=1) - mean
+                spread.value += (variances + n).load(lanes=1) + deviation * deviation
+            inverse = 1 / (spread.value / size + self.epsilon).intrinsic("sqrt")
+            with k.range(first + start, first + start + group_size) as channel:
+                gamma, beta = (
+                    t.at(channel).load(lanes=1).convert("float64") for t in (scale, bias)
+                )
+                # The addend is worked out from the rounded multiplier, so their errors cancel.
+                multiplier = (gamma * inverse).convert("float32")
+                addend = beta - mean * multiplier.convert("float64")
+                factors.at(0, sample, channel).store(multiplier)
+                factors.at(1, sample, channel).store(addend.convert("float32"))

@@ -1,0 +1,72 @@
+"""Asks each candidate for its plans, and takes the cheapest."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context, Options
+from stridewise.lowering.convolution.direct import direct
+from stridewise.lowering.convolution.first_layer import FirstLayerPlan, first_layer
+from stridewise.lowering.convolution.lanewise import lanewise
+from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
+from stridewise.lowering.convolution.winograd import winograd
+from stridewise.lowering.ends import IMAGE_CHANNELS
+from stridewise.lowering.launch import PlannedCall
+
+Candidate = Callable[[Geometry, Options], list[Plan] | Declined]
+
+CANDIDATES: tuple[Candidate, ...] = (winograd, lanewise, first_layer, direct)
+RIVALS_SHOWN = 4
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    considered: tuple[str, ...]
+
+
+def choose(
+    context: Context, problem: Problem, candidates: Sequence[Candidate] = CANDIDATES
+) -> Choice:
+    geometry = problem.geometry.size_class() if context.options.dynamic else problem.geometry
+    return _choose(geometry, context.options, tuple(candidates))
+
+
+def planned_calls(context: Context, problem: Problem, choice: Choice) -> list[PlannedCall]:
+    calls = choice.plan.calls(context, problem)
+    isa = context.target.isa
+    for call in calls:
+        call.considered = choice.considered if call.flops else ()
+        if "bfloat16" in call.detail and not isa.has_bfloat16_dot:
+            call.detail += f" (emulated: {isa.name} here has no bfloat16 dot product instruction)"
+    return calls
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(geometry: Geometry, options: Options, candidates: tuple[Candidate, ...]) -> Choice:
+    plans: list[Plan] = []
+    refusals = []
+    for candidate in candidates:
+        answer = candidate(geometry, options)
+        if isinstance(answer, Declined):
+            refusals.append(f"{candidate.__name__.replace('_', ' ')}: {answer.reason}")
+        else:
+            plans += sorted(answer, key=lambda plan: plan.cycles)[:RIVALS_SHOWN]
+    best, *rivals = sorted(
+        (_with_conversion(plan, geometry) for plan in plans), key=lambda p: p.cycles
+    )
+    costlier = [
+        f"{p.kernel} {p.detail}: {p.cycles / best.cycles:.2f} times the cost" for p in rivals
+    ]
+    return Choice(best, (*costlier, *refusals))
+
+
+def _with_conversion(plan: Plan, geometry: Geometry) -> Plan:
+    if geometry.is_channels_last or isinstance(plan, FirstLayerPlan):
+        return plan
+    channels = geometry.groups * geometry.channels
+    moved = 8 * geometry.samples * channels * math.prod(geometry.inputs)
+    cycles = plan.cycles + moved / costs.L3_BYTES_PER_CYCLE + 2 * costs.CALL_CYCLES
+    return replace(plan, cycles=cycles * (100 if channels <= IMAGE_CHANNELS else 1))

@@ -1,0 +1,173 @@
+"""Plans for the direct kernel, which takes any convolution of a channels-last input."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stridewise.codegen import Target
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.kernels.direct import Direct
+from stridewise.kernels.feeds import Block, Feeding
+from stridewise.kernels.tile import TileShape
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context, Options
+from stridewise.lowering.convolution import packing, tiles
+from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, PANEL, WIDTH
+from stridewise.lowering.convolution.problem import (
+    Declined,
+    Geometry,
+    Plan,
+    Problem,
+    flattened,
+    is_flat,
+)
+from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.launch import Launch, PlannedCall, split_work
+from stridewise.lowering.views import View
+
+SMALL_BLOCK_PIXELS = 48
+GATHER_CYCLES, COPY_CYCLES = 5, 1.5
+"""For a tap of a pixel, and for each of its vectors."""
+PRICE_OF_MORE_TASKS = 1.005
+
+
+@dataclass(frozen=True)
+class DirectPlan(Plan):
+    spec: Direct
+    task_pixels: int
+    task_panels: int
+    weights_outermost: bool
+
+    @property
+    def kernel(self) -> str:
+        return "direct" if self.spec.feeding is Feeding.GATHERED else "pointwise"
+
+    @property
+    def detail(self) -> str:
+        return f"{self.spec.tile} {self.spec.feeding.value}"
+
+    def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
+        spec, geometry, lanes = self.spec, problem.geometry, context.target.lanes
+        width, pixels = spec.tile.columns * lanes, geometry.pixels // geometry.runs
+        packed = packing.pack(
+            context, problem.weights, packing.TAPS_THEN_INPUTS, width, paired=spec.tile.paired
+        )
+        owner = ((BAND,), ()) if problem.weights_per_sample else ((), (BAND,))
+
+        def flat(view: View) -> View:
+            return flattened(view, with_samples=not geometry.samples_apart)
+
+        is_gathered = spec.feeding is Feeding.GATHERED
+        source, sink = problem.source if is_gathered else problem.source.changed(flat), problem.sink
+        if is_flat(sink.views, with_samples=False):
+            sink = sink.changed(flat)
+        splits, tasks = split_work(
+            (1, geometry.runs),
+            (self.task_pixels, pixels),
+            (1, geometry.groups),
+            (self.task_panels, packed.shape[PANEL]),
+            outermost=(2 if geometry.groups > 1 else 3) if self.weights_outermost else None,
+        )
+        weights = packing.merged(packed, *owner, (PANEL,), (DEPTH, HEIGHT, WIDTH))
+        arguments = {
+            "source": source.argument(),
+            "sink": problem.sink_argument(ceil_div(pixels, self.task_pixels), sink),
+            "weights": weights,
+            "grid": geometry.outputs if is_gathered else None,
+            "window": problem.window.argument() if is_gathered else None,
+            "splits": splits,
+        }
+        is_whole = (spec.block.taps, spec.block.channels) == (geometry.taps, geometry.channels)
+        carried = 0 if is_whole else spec.block.pixels * self.task_panels * width
+        scratch = 4 * (spec.staged_words(lanes) + carried)
+        overread = spec.tile.rows * source.first.strides[4] * ITEM_BYTES[source.first.dtype]
+        overread *= spec.feeding is Feeding.IN_PLACE and geometry.may_overread
+        launch = Launch(spec, arguments, tasks, self.cycles, scratch, overread)
+        return [PlannedCall(self.kernel, [launch], self.detail, problem.flops)]
+
+
+def direct(geometry: Geometry, options: Options) -> list[Plan] | Declined:
+    target = options.target
+    paired = options.precision == "bfloat16"
+    vectors, rows = ceil_div(geometry.out_channels, target.lanes), geometry.pixels // geometry.runs
+    depth = geometry.channels * geometry.taps
+    tile = tiles.best_tile(target, rows, vectors, depth, paired=paired)
+    feeds = [(Feeding.COPIED if geometry.is_matrix else Feeding.GATHERED, tile)]
+    if geometry.readable_as == tile.operand_dtype:
+        exact = tiles.best_tile(target, rows, vectors, depth, paired=paired, divides=True)
+        feeds.append((Feeding.IN_PLACE, tile if geometry.may_overread else exact))
+    plans = [plan for feeding, shape in feeds for plan in _plans(geometry, target, feeding, shape)]
+    affordable = min(plan.cycles for plan, _ in plans) * PRICE_OF_MORE_TASKS
+    cheap = ((plan, tasks) for plan, tasks in plans if plan.cycles <= affordable)
+    return [max(cheap, key=lambda each: (min(each[1], costs.ENOUGH_TASKS), -each[0].cycles))[0]]
+
+
+def _depth_block(geometry: Geometry, target: Target, tile: TileShape) -> tuple[int, int]:
+    """Taps and channels whose weights, for one panel, fill an eighth of L2 at most."""
+    most = target.l2_bytes // 8 // (tile.columns * target.lanes * ITEM_BYTES[tile.operand_dtype])
+    if geometry.channels > most:
+        return 1, even_share(geometry.channels, most, 16)
+    return even_share(geometry.taps, most // round_up(geometry.channels, 16)), geometry.channels
+
+
+def _plans(
+    geometry: Geometry, target: Target, feeding: Feeding, tile: TileShape
+) -> Iterator[tuple[DirectPlan, int]]:
+    """Each way to cut the work, and its number of tasks."""
+    lanes, item = target.lanes, ITEM_BYTES[tile.operand_dtype]
+    rows, copies = geometry.pixels // geometry.runs, geometry.runs * geometry.groups
+    vectors = ceil_div(geometry.out_channels, lanes)
+    panels, depth = ceil_div(vectors, tile.columns), geometry.channels * geometry.taps
+    taps, channels = _depth_block(geometry, target, tile)
+    live = math.prod(geometry.live_share(axis) for axis in range(2))
+    finishing = 1 + costs.formula_cycles(geometry.epilogue)
+    arithmetic = copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
+    staging = copies * rows * geometry.taps * _staging_cycles(geometry, target, feeding)
+    input_bytes = 4 * geometry.samples * math.prod(geometry.inputs) * geometry.channels
+    weight_bytes = vectors * lanes * depth * item
+    most_rows = max(target.l2_bytes // 4 // (taps * round_up(channels, lanes) * item), tile.rows)
+    for task_panels in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
+        task_weights = weight_bytes * task_panels // panels
+        carry_rows = target.l2_bytes // 4 // (task_panels * tile.columns * lanes * 4)
+        is_resident = task_weights <= target.l2_bytes // 2
+        limit = SMALL_BLOCK_PIXELS if is_resident else max(carry_rows, SMALL_BLOCK_PIXELS)
+        for cut in {even_share(rows, rows >> halvings, tile.rows) for halvings in range(12)}:
+            block = Block(even_share(cut, min(limit, most_rows), tile.rows), taps, channels)
+            task_pixels = round_up(cut, block.pixels)
+            sweeps = ceil_div(panels, task_panels)
+            tasks = copies * ceil_div(rows, task_pixels) * sweeps
+            all_weights = weight_bytes * geometry.groups
+            outermost = all_weights > target.l2_bytes // 2 and (
+                is_resident or weight_bytes > input_bytes
+            )
+            rereads = 0 if is_resident else geometry.runs * ceil_div(rows, block.pixels) - 1
+            traffic = all_weights / costs.MEMORY_BYTES_PER_CYCLE
+            traffic += costs.streaming_cycles(target, all_weights * rereads, all_weights)
+            passes = sweeps if outermost else 1
+            moved = input_bytes * geometry.groups
+            traffic += costs.streaming_cycles(target, moved * passes, moved)
+            # The first rows meet weights that are still on their way from memory.
+            cold = all_weights / costs.MEMORY_BYTES_PER_CYCLE - arithmetic * block.pixels / rows
+            cycles = costs.overlapped(arithmetic, traffic) + staging * sweeps + max(cold, 0) / 4
+            every = tiles.prefetch_interval(target, tile, block.pixels, all_weights)
+            spec = Direct(
+                geometry.pieces,
+                geometry.out_channels,
+                geometry.epilogue,
+                tile,
+                block,
+                feeding,
+                every,
+            )
+            cycles = costs.with_imbalance(target, cycles, tasks)
+            yield DirectPlan(cycles, spec, task_pixels, task_panels, outermost), tasks
+
+
+def _staging_cycles(geometry: Geometry, target: Target, feeding: Feeding) -> float:
+    """For one tap of one pixel."""
+    if feeding is Feeding.IN_PLACE:
+        return 0
+    return (GATHER_CYCLES if feeding is Feeding.GATHERED else 1) + sum(
+        ceil_div(channels, target.lanes) * (COPY_CYCLES + costs.formula_cycles(prologue))
+        for channels, prologue in geometry.pieces
+    )

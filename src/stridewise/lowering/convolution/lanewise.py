@@ -1,0 +1,129 @@
+"""Plans for the lanewise kernel: depthwise convolution, and groups narrower than a vector."""
+
+import math
+from dataclasses import dataclass, replace
+
+from stridewise.codegen import Target
+from stridewise.kernels.lanewise import MOST_TAPS_IN_REGISTERS, Axis, Lanewise
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context, Options
+from stridewise.lowering.convolution import packing
+from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
+from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.launch import Launch, PlannedCall, split_work
+
+LONGEST_RUN = 14
+LONGEST_LINE = 112
+STAGING_CYCLES = 2
+
+
+@dataclass(frozen=True)
+class LanewisePlan(Plan):
+    spec: Lanewise
+
+    @property
+    def kernel(self) -> str:
+        return "depthwise" if self.spec.group_inputs == 1 else "narrow groups"
+
+    @property
+    def detail(self) -> str:
+        return f"{self.spec.run} pixels"
+
+    def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
+        spec, geometry, target = self.spec, problem.geometry, context.target
+        together = spec.groups_per_vector(target.lanes)
+        groups, outputs, *rest = problem.weights.shape
+        weights = problem.weights.reshaped((1, groups * outputs, *rest))
+        if weights is None:  # a transposed convolution's groups are not neighbours
+            dense = context.temporary(
+                problem.weights.dtype, problem.weights.shape, (2, 3, 4, 5, 0, 1)
+            )
+            dense = dense.strided(dense.shape, (outputs, 1, *dense.strides[2:]))
+            context.copy(problem.weights, dense, is_conversion=False)
+            weights = packing.merged(dense, (), (0, 1), (2,), (3,), (4,), (5,))
+        packed = packing.pack(
+            context,
+            weights,
+            packing.WIDTH_TAPS_LAST,
+            target.lanes,
+            panel_outputs=together * outputs,
+        )
+        vectors = ceil_div(groups, together)
+        task_vectors, depth = self._cuts(geometry, target, vectors)
+        lengths = (depth, *spec.plane)
+        blocks = [
+            axis.phases * ceil_div(size, axis.phases * length)
+            for axis, size, length in zip(spec.axes, geometry.outputs, lengths, strict=True)
+        ]
+        space = [(length, count * length) for length, count in zip(lengths, blocks, strict=True)]
+        splits, tasks = split_work(
+            (1, geometry.samples), (task_vectors, vectors), *space, outermost=2
+        )
+        arguments = {
+            "source": problem.source.argument(),
+            "sink": problem.sink_argument(math.prod(blocks)),
+            "weights": packing.merged(packed, (packing.PANEL,)),
+            "pads": problem.window.pads,
+            "splits": splits,
+        }
+        scratch = 4 * target.lanes * spec.ring_vectors * task_vectors
+        launch = Launch(spec, arguments, tasks, self.cycles, scratch)
+        return [PlannedCall(self.kernel, [launch], self.detail, problem.flops)]
+
+    def _cuts(self, geometry: Geometry, target: Target, vectors: int) -> tuple[int, int]:
+        """The vectors of groups, and the planes, that a task takes."""
+        spec, planes = self.spec, ceil_div(geometry.outputs[0], self.spec.axes[0].phases)
+        fitting = target.l2_bytes // 8 // (4 * target.lanes * spec.ring_vectors)
+        columns = geometry.samples * spec.axes[0].phases
+        for size, length in zip(geometry.outputs[1:], spec.plane, strict=True):
+            columns *= ceil_div(size, length)
+        wanted = ceil_div(costs.wanted_tasks(self.cycles / 4), columns)
+        # Each cut along the depth stages some planes twice, so it comes second.
+        task_vectors = even_share(vectors, min(fitting, max(vectors // wanted, 4)))
+        wanted = ceil_div(wanted, ceil_div(vectors, task_vectors))
+        shortest = 4 * (spec.axes[0].taps - spec.axes[0].step)
+        longest = max(planes // wanted, shortest, 1)
+        return task_vectors, even_share(planes, min(longest, ceil_div(planes, 2)))
+
+
+def lanewise(geometry: Geometry, options: Options) -> list[Plan] | Declined:
+    target, widest = options.target, max(geometry.channels, geometry.out_channels)
+    if geometry.groups == 1 and widest > 1:
+        return Declined("there is only one group")
+    if geometry.channels > target.lanes // 2 or widest > target.lanes:
+        return Declined("its groups are as wide as a vector")
+    depth, height, width = (Axis(*each) for each in zip(*geometry.window[:3], strict=True))
+    axes = (depth, height, width)
+    sizes = [ceil_div(size, axis.phases) for size, axis in zip(geometry.outputs, axes, strict=True)]
+    room = target.registers - min(width.taps, MOST_TAPS_IN_REGISTERS) - 2 - (widest > 1)
+    run = even_share(sizes[2], min(LONGEST_RUN, room))
+    ends = (geometry.pieces[0].prologue, geometry.epilogue)
+    spec = Lanewise(
+        *ends, geometry.groups, geometry.channels, geometry.out_channels, axes, run, (1, run)
+    )
+    if 4 * target.lanes * spec.ring_vectors > target.l3_bytes:
+        return Declined("its window would not fit in the cache")
+    spec = _with_largest_plane(spec, target, sizes)
+
+    vectors = geometry.samples * ceil_div(geometry.groups, spec.groups_per_vector(target.lanes))
+    results = vectors * math.prod(geometry.outputs)
+    shuffles = 0 if widest == 1 else 0.4 / width.taps
+    cycles = results * geometry.channels * geometry.taps * (1 / costs.FMAS_PER_CYCLE + shuffles)
+    cycles += results * (2 + costs.formula_cycles(geometry.epilogue))
+    staged = results * depth.step * math.prod(spec.staged_plane) / math.prod(spec.plane)
+    cycles += staged * (STAGING_CYCLES + costs.formula_cycles(spec.prologue))
+    return [LanewisePlan(costs.with_imbalance(target, cycles, costs.wanted_tasks(cycles)), spec)]
+
+
+def _with_largest_plane(spec: Lanewise, target: Target, sizes: list[int]) -> Lanewise:
+    """Grow the plane while one vector's ring fits in L1, along the side with the wider halo."""
+    room = target.l1_bytes // (4 * target.lanes)
+    while True:
+        height, width = spec.plane
+        taller = (even_share(sizes[1], 2 * height), width)
+        wider = (height, even_share(sizes[2], min(2 * width, LONGEST_LINE), spec.run))
+        planes = [plane for plane in (taller, wider) if plane > spec.plane]
+        fitting = [each for p in planes if (each := replace(spec, plane=p)).ring_vectors <= room]
+        if not fitting:
+            return spec
+        spec = min(fitting, key=lambda each: each.ring_vectors / math.prod(each.plane))

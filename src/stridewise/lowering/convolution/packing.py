@@ -1,0 +1,70 @@
+"""Packs weights: once if they are constants, and otherwise in a call of the program."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stridewise.kernels.pack import Pack
+from stridewise.kernels.transforms import Scheme
+from stridewise.lowering.context import Context
+from stridewise.lowering.costs import ceil_div, wanted_tasks
+from stridewise.lowering.launch import Launch, PlannedCall, split_work
+from stridewise.lowering.views import Buffer, Order, View, new_view
+
+BAND, GROUP, PANEL, INPUT, DEPTH, HEIGHT, WIDTH, LANE = range(8)
+"""The axes of packed weights. A band is the groups that one task takes together."""
+
+TAPS_THEN_INPUTS: Order = (BAND, GROUP, PANEL, DEPTH, HEIGHT, WIDTH, INPUT, LANE)
+WIDTH_TAPS_LAST: Order = (BAND, GROUP, PANEL, DEPTH, HEIGHT, INPUT, WIDTH, LANE)
+POINTS_FIRST: Order = (BAND, DEPTH, HEIGHT, WIDTH, GROUP, PANEL, INPUT, LANE)
+
+CYCLES_PER_WEIGHT = 1.0
+
+
+def pack(
+    context: Context,
+    weights: View,
+    order: Order,
+    panel_width: int,
+    *,
+    panel_outputs: int | None = None,
+    band: int = 1,
+    schemes: Sequence[Scheme] | None = None,
+    paired: bool = False,
+) -> View:
+    """From [group, output, input, *taps]. `panel_outputs` of a panel's lanes are filled."""
+    groups, outputs, inputs, *taps = weights.shape
+    panel_outputs = panel_outputs or panel_width
+    points = [scheme.points for scheme in schemes] if schemes else taps
+    panels, words = ceil_div(outputs, panel_outputs), ceil_div(inputs, 2 if paired else 1)
+    layout = new_view("float32", (groups // band, band, panels, words, *points, panel_width), order)
+    kernel = Pack(tuple(schemes) if schemes else None, paired)
+
+    def packer(buffer: Buffer) -> Launch:
+        cycles = weights.size * CYCLES_PER_WEIGHT + layout.size / 4
+        parts = ceil_div(wanted_tasks(cycles), groups * panels)
+        splits, tasks = split_work((1, groups), (1, panels), (ceil_div(words, parts), words))
+        # Geometry goes as plain numbers, so that a few packers serve every layer.
+        arguments = {
+            "weights": weights.strided((1,), (0,)),
+            "shape": weights.shape,
+            "strides": weights.strides,
+            "packed": replace(layout, buffer=buffer).strided((1,), (0,)),
+            "packed_shape": layout.shape,
+            "packed_strides": layout.strides,
+            "panel_outputs": panel_outputs,
+            "splits": splits,
+        }
+        return Launch(kernel, dict(arguments), tasks, cycles)
+
+    if weights.buffer.data is None:
+        context.add(PlannedCall("pack", [packer(layout.buffer)]))
+        return layout
+    form = (kernel, layout.shape, order, panel_outputs)
+    return replace(layout, buffer=context.constants.packed(weights, form, layout.bytes, packer))
+
+
+def merged(view: View, *spans: Sequence[int]) -> View:
+    """With each span of axes, which must lie one within the other in that order, as one axis."""
+    shape = [math.prod(view.shape[axis] for axis in span) for span in spans]
+    return view.strided(shape, [view.strides[span[-1]] if span else 0 for span in spans])

@@ -1,0 +1,181 @@
+"""A convolution as the candidates see it, and what they answer."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from stridewise.graph.fused import Formula
+from stridewise.kernels.source import Piece
+from stridewise.lowering.context import Context
+from stridewise.lowering.costs import ceil_div
+from stridewise.lowering.ends import Input, Output, Triple
+from stridewise.lowering.launch import Argument, PlannedCall
+from stridewise.lowering.views import View, coalesce
+
+
+class Window(NamedTuple):
+    kernel: Triple = (1, 1, 1)
+    strides: Triple = (1, 1, 1)
+    dilations: Triple = (1, 1, 1)
+    pads: Triple = (0, 0, 0)
+    """Before each axis, and negative to skip inputs. Whatever lies outside the input is zero."""
+
+    def argument(self) -> Argument:
+        return tuple(self)
+
+
+class Geometry(NamedTuple):
+    """All that a choice depends on. Channels are those of one group."""
+
+    samples: int
+    groups: int
+    pieces: tuple[Piece, ...]
+    out_channels: int
+    inputs: Triple
+    outputs: Triple
+    window: Window
+    epilogue: Formula
+    is_channels_last: bool
+    is_matrix: bool
+    """It is pointwise, and the input's pixels are evenly spaced."""
+    readable_as: str | None
+    """The type of a matrix that needs no prologue."""
+    may_overread: bool
+    samples_apart: bool
+    """No task may take pixels of two samples."""
+    has_constant_weights: bool
+
+    @property
+    def channels(self) -> int:
+        return sum(piece.channels for piece in self.pieces)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window.kernel)
+
+    @property
+    def runs(self) -> int:
+        """The stretches of pixels that tasks do not cross."""
+        return self.samples if self.samples_apart else 1
+
+    @property
+    def pixels(self) -> int:
+        return self.samples * math.prod(self.outputs)
+
+    def live_share(self, axis: int) -> float:
+        """Of the taps along an axis, the part that is not padding."""
+        kernel, stride, dilation, pad = (each[axis] for each in self.window)
+        outputs, live = self.outputs[axis], 0
+        for offset in range(-pad, kernel * dilation - pad, dilation):
+            stop = min(outputs, ceil_div(self.inputs[axis] - offset, stride))
+            live += max(0, stop - max(0, ceil_div(-offset, stride)))
+        return live / (outputs * kernel)
+
+    def size_class(self) -> Geometry:
+        """With each size rounded up to a power of two, so that similar shapes choose alike."""
+        samples, *sizes = (1 << (size - 1).bit_length() for size in (self.samples, *self.outputs))
+        outputs = (sizes[0], sizes[1], sizes[2])
+        d, h, w = (n * stride for n, stride in zip(outputs, self.window.strides, strict=True))
+        readable_as = self.readable_as if self.may_overread else None
+        return self._replace(
+            samples=samples, inputs=(d, h, w), outputs=outputs, readable_as=readable_as
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: Input
+    weights: View
+    """[group, output, input, *taps]. With `weights_per_sample`, the first axis is the sample."""
+    sink: Output
+    window: Window
+    new_statistics: Callable[[int], View] | None = None
+    """Makes room for the statistics of so many parts of each sample, if they are wanted."""
+    weights_per_sample: bool = False
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.weights_per_sample else self.weights.shape[0]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.sink.view.size * math.prod(self.weights.shape[2:])
+
+    def sink_argument(self, parts: int, sink: Output | None = None) -> Argument:
+        statistics = self.new_statistics and self.new_statistics(parts)
+        return replace(sink or self.sink, statistics=statistics).argument()
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        first, output = self.source.first, self.sink.view
+        views = [view for piece in self.source.views for view in piece]
+        is_channels_last = all(piece[0].is_unit(1) for piece in self.source.views)
+        is_pointwise = self.window == Window() and first.shape[2:] == output.shape[2:]
+        is_matrix = is_pointwise and is_channels_last and is_flat(views, with_samples=False)
+        is_plain = is_matrix and len(views) == 1 and not self.source.prologues[0].steps
+        is_aligned = first.dtype == "float32" or not any(
+            number % 2 for number in (first.offset, self.weights.shape[2], *first.strides[::4])
+        )
+        joined = [*self.sink.views, *(views if is_matrix else ())]
+        must_part = self.new_statistics is not None or self.weights_per_sample
+        return Geometry(
+            samples=output.shape[0],
+            groups=self.groups,
+            pieces=self.source.pieces(self.groups),
+            out_channels=self.weights.shape[1],
+            inputs=(first.shape[2], first.shape[3], first.shape[4]),
+            outputs=(output.shape[2], output.shape[3], output.shape[4]),
+            window=self.window,
+            epilogue=self.sink.epilogue,
+            is_channels_last=is_channels_last,
+            is_matrix=is_matrix,
+            readable_as=first.dtype if is_plain and is_aligned else None,
+            may_overread=first.buffer.in_arena and min(first.strides) >= 0,
+            samples_apart=must_part or not is_flat(joined, with_samples=True),
+            has_constant_weights=self.weights.buffer.data is not None,
+        )
+
+
+def _pixels(view: View, with_samples: bool) -> View:
+    return view.transposed((0, 2, 3, 4) if with_samples else (2, 3, 4))
+
+
+def is_flat(views: Sequence[View], *, with_samples: bool) -> bool:
+    """Whether in each of these volumes one stride leads through all the pixels."""
+    return all(coalesce([_pixels(view, with_samples)])[0].rank <= 1 for view in views)
+
+
+def flattened(view: View, *, with_samples: bool) -> View:
+    """A flat volume, with all its pixels along the width."""
+    (line,) = coalesce([_pixels(view, with_samples)])
+    shape = (1 if with_samples else view.shape[0], view.shape[1], 1, 1, line.size)
+    return view.strided(shape, (*view.strides[:2], 0, 0, sum(line.strides)))
+
+
+class Declined(NamedTuple):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan(ABC):
+    """A way to run every problem of a size class."""
+
+    cycles: float
+
+    @property
+    @abstractmethod
+    def kernel(self) -> str:
+        """The family's name."""
+
+    @property
+    @abstractmethod
+    def detail(self) -> str: ...
+
+    @abstractmethod
+    def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
+        """The calls that run it. Any that pack run-time weights go straight to the context."""

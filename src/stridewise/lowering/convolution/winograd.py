@@ -1,0 +1,302 @@
+"""Plans for Winograd's algorithm: a scheme for each axis, and the fused or the staged form."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stridewise.codegen import Kernel, Target
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.kernels.source import Piece
+from stridewise.kernels.tile import TileShape
+from stridewise.kernels.transforms import Scheme
+from stridewise.kernels.winograd import (
+    FusedWinograd,
+    WinogradInputs,
+    WinogradOutputs,
+    WinogradProducts,
+)
+from stridewise.kernels.winograd_steps import (
+    InputTransform,
+    OutputTransform,
+    Product,
+    Tiling,
+    slot_pitch,
+)
+from stridewise.lowering import costs
+from stridewise.lowering.context import Context, Options
+from stridewise.lowering.convolution import packing, tiles
+from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, WIDTH
+from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
+from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
+from stridewise.lowering.views import View, new_view, row_major
+
+FEWEST_CHANNELS = 8
+BAND_CHANNELS = 64
+MOST_POINTS = 256
+LARGEST_STAGED_BYTES = 96 << 20
+BLOCK_TILES = (6, 12, 24, 48)
+
+INPUT_CYCLES, OUTPUT_CYCLES = 1.3, 0.8
+"""For a vector of one point, and for each axis that is transformed."""
+LOCATING_CYCLES = 80
+CYCLES_PER_PACKED_BYTE = 0.03
+"""Not time but a price on memory, so that large weights must earn their room."""
+
+
+@dataclass(frozen=True)
+class WinogradPlan(Plan):
+    inputs: InputTransform
+    product: Product
+    outputs: OutputTransform
+    block: int | None
+    """Tiles in a task of the fused form. The staged form has none."""
+
+    @property
+    def kernel(self) -> str:
+        return "winograd"
+
+    @property
+    def detail(self) -> str:
+        schemes = "".join(str(each) for each in self.inputs.tiling.schemes if each.points > 1)
+        form = f"fused by {self.block}" if self.block else "staged"
+        return f"{schemes} {form} {self.product.tile}"
+
+    def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
+        tile = self.product.tile
+        packed = packing.pack(
+            context,
+            problem.weights,
+            packing.POINTS_FIRST,
+            tile.columns * context.target.lanes,
+            band=self.product.groups,
+            schemes=self.inputs.tiling.schemes,
+            paired=tile.paired,
+        )
+        weights = packing.merged(packed, (BAND,), (DEPTH, HEIGHT, WIDTH))
+        if self.block is None:
+            return self._staged(context.target, problem, weights)
+        geometry = problem.geometry
+        spec = FusedWinograd(self.inputs, self.product, self.outputs, self.block)
+        count = _tiles(geometry, self.inputs.tiling) // geometry.runs
+        splits, tasks = split_work(
+            (1, geometry.runs), (self.block, count), (1, weights.shape[0]), outermost=2
+        )
+        arguments = {
+            "source": problem.source.argument(),
+            "sink": problem.sink_argument(ceil_div(count, self.block)),
+            "weights": weights,
+            "pads": problem.window.pads,
+            "splits": splits,
+        }
+        scratch = 4 * spec.slot * (self.inputs.tiling.points + 1)
+        launch = Launch(spec, arguments, tasks, self.cycles, scratch)
+        return [PlannedCall(self.kernel, [launch], self.detail, problem.flops)]
+
+    def _staged(self, target: Target, problem: Problem, weights: View) -> list[PlannedCall]:
+        geometry, rows = problem.geometry, self.product.tile.rows
+        (bands, points), count = weights.shape, _tiles(geometry, self.inputs.tiling)
+        before, after = (
+            new_view(
+                "float32", (bands, points, slot_pitch(round_up(count, rows), row)), row_major(3)
+            )
+            for row in (self.inputs.row, self.product.row)
+        )
+        wanted = ceil_div(costs.wanted_tasks(self.cycles / 8), bands)
+        length, per_run = ceil_div(count, wanted), count // geometry.runs
+
+        def call(
+            step: str,
+            kernel: Kernel,
+            share: float,
+            cuts: list[tuple[int, int]],
+            **arguments: Argument,
+        ) -> PlannedCall:
+            splits, tasks = split_work(*cuts)
+            launch = Launch(kernel, {**arguments, "splits": splits}, tasks, self.cycles * share)
+            flops = problem.flops if step == "" else 0
+            return PlannedCall(f"winograd {step}".strip(), [launch], self.detail, flops)
+
+        panels = self.product.groups * self.product.panels(target.lanes)
+        block = even_share(count, target.l2_bytes // 4 // (4 * self.inputs.row), rows)
+        sweeps = ceil_div(costs.ENOUGH_TASKS // 2, bands * points * ceil_div(count, block))
+        return [
+            call(
+                "inputs",
+                WinogradInputs(self.inputs),
+                0.15,
+                [(length, count), (1, bands)],
+                source=problem.source.argument(),
+                slots=before,
+                grid=geometry.outputs,
+                pads=problem.window.pads,
+            ),
+            call(
+                "",
+                WinogradProducts(self.product, self.inputs.row),
+                0.7,
+                [(1, bands), (1, points), (block, count), (ceil_div(panels, sweeps), panels)],
+                inputs=before,
+                weights=weights,
+                outputs=after,
+            ),
+            call(
+                "outputs",
+                WinogradOutputs(self.outputs),
+                0.15,
+                [(1, geometry.runs), (length, per_run), (1, bands)],
+                slots=after,
+                sink=problem.sink_argument(ceil_div(per_run, length)),
+            ),
+        ]
+
+
+def _tiles(geometry: Geometry, tiling: Tiling) -> int:
+    return geometry.samples * math.prod(
+        ceil_div(size, scheme.outputs * dilation) * dilation
+        for size, scheme, dilation in zip(
+            geometry.outputs, tiling.schemes, tiling.dilations, strict=True
+        )
+    )
+
+
+def winograd(geometry: Geometry, options: Options) -> list[Plan] | Declined:
+    """The best form for each combination of schemes."""
+    kernel, strides, dilations, _ = geometry.window
+    if not options.winograd:
+        return Declined("winograd=False")
+    if geometry.taps == 1:
+        return Declined("it is pointwise")
+    if geometry.channels < FEWEST_CHANNELS:
+        return Declined(f"the transforms do not pay below {FEWEST_CHANNELS} input channels")
+    if any(stride > 1 < dilation for stride, dilation in zip(strides, dilations, strict=True)):
+        return Declined("an axis has both stride and dilation")
+    if 0 in geometry.inputs:
+        return Declined("the input is empty")
+    choices = [
+        [
+            scheme
+            for outputs in range(1, min(size, 4) + 1)
+            if (scheme := Scheme(outputs, taps, stride)).exists
+        ]
+        for size, taps, stride in zip(geometry.outputs, kernel, strides, strict=True)
+    ]
+    plans: list[Plan] = []
+    for schemes in itertools.product(*choices):
+        tiling = Tiling(schemes, dilations)
+        if tiling.points <= MOST_POINTS and max(scheme.outputs for scheme in schemes) > 1:
+            paired = options.precision == "bfloat16" and _suits_bfloat16(geometry, options, schemes)
+            forms = _Estimate(geometry, options.target, tiling, paired).plans()
+            plans.append(min(forms, key=lambda plan: plan.cycles))
+    return plans or Declined("no scheme has these taps and strides, or the output is one pixel")
+
+
+def _suits_bfloat16(geometry: Geometry, options: Options, schemes: tuple[Scheme, ...]) -> bool:
+    """Larger tiles magnify the rounding, so they stay in float32, and compete as they are."""
+    is_small = all(s.outputs == 1 or s.outputs + ceil_div(s.taps, s.stride) <= 5 for s in schemes)
+    pairs_align = geometry.groups == 1 or geometry.channels % 2 == 0
+    return is_small and pairs_align and options.target.isa.has_bfloat16_dot
+
+
+class _Estimate:
+    def __init__(self, geometry: Geometry, target: Target, tiling: Tiling, paired: bool) -> None:
+        self.geometry, self.target, self.tiling, self.paired = geometry, target, tiling, paired
+        fitting = max(1, BAND_CHANNELS // max(geometry.channels, geometry.out_channels))
+        self.band = max(n for n in range(1, fitting + 1) if geometry.groups % n == 0)
+        self.bands, self.count = geometry.groups // self.band, _tiles(geometry, tiling)
+        self.pieces = tuple(
+            Piece(self.band * each.channels, each.prologue) for each in geometry.pieces
+        )
+        self.vectors = ceil_div(geometry.out_channels, target.lanes)
+        item = ITEM_BYTES["bfloat16" if paired else "float32"]
+        self.band_bytes = (
+            tiling.points * self.band * geometry.channels * self.vectors * target.lanes * item
+        )
+        self.weight_bytes = self.bands * self.band_bytes
+
+    def plans(self) -> Iterator[WinogradPlan]:
+        per_run = self.count // self.geometry.runs
+        for block in sorted({even_share(per_run, most) for most in BLOCK_TILES}):
+            yield self._plan(block)
+        row_bytes = 4 * self.geometry.groups * (self.geometry.channels + self.geometry.out_channels)
+        if self.count * self.tiling.points * row_bytes <= LARGEST_STAGED_BYTES:
+            yield self._plan(None)
+
+    def _plan(self, block: int | None) -> WinogradPlan:
+        geometry, rows = self.geometry, block or self.count
+        tile = tiles.best_tile(
+            self.target, rows, self.vectors, geometry.channels, paired=self.paired
+        )
+        every = tiles.prefetch_interval(self.target, tile, rows, self.weight_bytes)
+        block = block and round_up(block, tile.rows)
+        cycles = self._fused_cycles(tile, block) if block else self._staged_cycles(tile)
+        cycles += self.weight_bytes * (
+            CYCLES_PER_PACKED_BYTE if geometry.has_constant_weights else 0.4
+        )
+        return WinogradPlan(
+            cycles,
+            InputTransform(self.tiling, self.pieces, TileShape(1, 1, self.paired)),
+            Product(tile, self.band, geometry.channels, geometry.out_channels, every),
+            OutputTransform(self.tiling, self.band * geometry.out_channels, geometry.epilogue),
+            block,
+        )
+
+    def _transform_cycles(self) -> float:
+        geometry, lanes, points = self.geometry, self.target.lanes, self.tiling.points
+        passes = 2 + (self.tiling.schemes[1].points > 1)
+        reading = sum(
+            ceil_div(channels, lanes) * (passes * INPUT_CYCLES + costs.formula_cycles(prologue))
+            for channels, prologue in self.pieces
+        )
+        results = math.prod(scheme.outputs for scheme in self.tiling.schemes)
+        finishing = results * (1 + costs.formula_cycles(geometry.epilogue))
+        vectors = ceil_div(self.band * geometry.out_channels, lanes)
+        writing = vectors * (points * passes * OUTPUT_CYCLES + finishing + 30)
+        return self.count * self.bands * (points * reading + writing + LOCATING_CYCLES)
+
+    def _product_cycles(self, tile: TileShape, rows: int) -> float:
+        each = tiles.product_cycles(tile, rows, self.vectors, self.geometry.channels)
+        return each * self.tiling.points * self.geometry.groups
+
+    def _slot_bytes(self, count: int) -> tuple[int, int]:
+        """Of a band, before and after the product."""
+        row = count * self.tiling.points * self.band
+        return row * self.geometry.channels * (
+            2 if self.paired else 4
+        ), row * self.geometry.out_channels * 4
+
+    def _fused_cycles(self, tile: TileShape, block: int) -> float:
+        target, runs = self.target, self.geometry.runs
+        blocks = runs * ceil_div(self.count // runs, block)
+        arithmetic = runs * self._product_cycles(tile, self.count // runs)
+        slots = max(self._slot_bytes(block))
+        footprint = slots + self.band_bytes
+        missing = min(1, max(0, footprint / target.l2_bytes - 0.7) / 0.8)
+        speed = (
+            costs.L3_BYTES_PER_CYCLE
+            if self.band_bytes <= target.l3_bytes // 2
+            else costs.MEMORY_BYTES_PER_CYCLE
+        )
+        first = self.weight_bytes / costs.MEMORY_BYTES_PER_CYCLE
+        again = self.weight_bytes * missing / speed
+        each = arithmetic / blocks
+        starters = min(blocks, max(target.cores, 2) if self.bands == 1 else 1)
+        product = starters * costs.overlapped(each, first) + (blocks - starters) * costs.overlapped(
+            each, again
+        )
+        spilled = min(1, max(0, (slots + self.band_bytes / 3) / target.l2_bytes - 0.7) / 1.5)
+        spill = spilled * self.bands * sum(self._slot_bytes(self.count)) / costs.L3_BYTES_PER_CYCLE
+        return costs.with_imbalance(
+            target, product + spill + self._transform_cycles(), blocks * self.bands
+        )
+
+    def _staged_cycles(self, tile: TileShape) -> float:
+        target, slots = self.target, self.bands * sum(self._slot_bytes(self.count))
+        moving = costs.streaming_cycles(target, slots, max(slots, target.l2_bytes))
+        traffic = self.weight_bytes / costs.MEMORY_BYTES_PER_CYCLE + moving
+        product = costs.overlapped(self._product_cycles(tile, self.count), traffic)
+        transforms = self._transform_cycles() + moving
+        tasks = min(self.count * self.bands, costs.ENOUGH_TASKS)
+        halves = 2 * costs.with_imbalance(target, transforms / 2, tasks)
+        return halves + costs.with_imbalance(target, product, costs.ENOUGH_TASKS // 2)

@@ -1,0 +1,123 @@
+"""Rules for convolution and its transpose."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from stridewise.graph import Conv, ConvTranspose, Node
+from stridewise.graph.fused import as_fused
+from stridewise.lowering import ends
+from stridewise.lowering.context import Context
+from stridewise.lowering.convolution.choice import CANDIDATES, choose, planned_calls
+from stridewise.lowering.convolution.first_layer import FirstLayerPlan
+from stridewise.lowering.convolution.problem import Problem, Window
+from stridewise.lowering.convolution.winograd import winograd
+from stridewise.lowering.ends import three_axes
+from stridewise.lowering.launch import interleaved
+from stridewise.lowering.views import View
+
+PHASE_CANDIDATES = tuple(each for each in CANDIDATES if each is not winograd)
+
+
+def lower_conv(context: Context, node: Node) -> None:
+    _lower_whole(context, node, _problem(context, node))
+
+
+def _lower_whole(context: Context, node: Node, problem: Problem) -> None:
+    choice = choose(context, problem)
+    if not (problem.geometry.is_channels_last or isinstance(choice.plan, FirstLayerPlan)):
+        problem = replace(problem, source=ends.input_of(context, node))
+        choice = choose(context, problem)
+    for call in planned_calls(context, problem, choice):
+        context.add(call)
+
+
+def lower_conv_transpose(context: Context, node: Node) -> None:
+    """Outputs that are a stride apart use the same taps, so each such phase is a convolution."""
+    whole = _problem(context, node)
+    whole = replace(whole, weights=whole.weights.transposed((0, 2, 1, 3, 4, 5)))
+    if whole.window.strides == (1, 1, 1):
+        _lower_whole(context, node, next(_phases(whole)))
+        return
+    whole = replace(whole, source=ends.input_of(context, node))
+    calls = [
+        call
+        for phase in _phases(whole)
+        for call in planned_calls(context, phase, choose(context, phase, PHASE_CANDIDATES))
+    ]
+    call = interleaved(calls)
+    call.kernel, call.detail = (
+        "transposed",
+        f"{len(calls)} phases, {calls[0].kernel} {calls[0].detail}",
+    )
+    context.add(call)
+
+
+def _problem(context: Context, node: Node) -> Problem:
+    """With the input as it lies. The fusing pass has moved any bias into the epilogue."""
+    fused = as_fused(node.op)
+    op, (weight,) = cast(Conv | ConvTranspose, fused.core), fused.split(node.inputs)[1]
+    dense = ends.volume(context.view(weight))
+    group_size = dense.shape[0] // op.groups
+    weights = dense.strided(
+        (op.groups, group_size, *dense.shape[1:]), (group_size * dense.strides[0], *dense.strides)
+    )
+    kernel = three_axes(weight.shape[2:], 1)
+    dilations = [
+        d if taps > 1 else 1 for d, taps in zip(op.dilations, weight.shape[2:], strict=True)
+    ]
+    window = Window(
+        kernel, three_axes(op.strides, 1), three_axes(dilations, 1), three_axes(op.pads_begin, 0)
+    )
+    source = ends.input_of(context, node, channels_last=False)
+    statistics = None
+    if ends.wants_statistics(context, node.output):
+        statistics = functools.partial(ends.new_statistics, context, node.output)
+    return Problem(source, weights, ends.output_of(context, node), window, statistics)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, some outputs of a transposed convolution, as those of a plain one."""
+
+    outputs: range
+    taps: range
+    dilation: int
+    pad: int
+
+
+def _axis_phases(whole: Problem, axis: int) -> Iterator[_Phase]:
+    kernel, stride, dilation, pad = (each[axis] for each in whole.window)
+    size, common = whole.sink.view.shape[2 + axis], math.gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        outputs = range(first, size, stride)
+        reaching = (
+            t for t in reversed(range(kernel)) if (first + pad - t * dilation) % stride == 0
+        )
+        last = next(reaching, None)
+        if last is None:  # nothing but the bias lands here: aim one tap past the input's end
+            yield _Phase(outputs, range(1), 1, -whole.source.first.shape[2 + axis])
+        else:
+            taps = range(last, -1, -(stride // common))
+            spacing = dilation // common if len(taps) > 1 else 1
+            yield _Phase(outputs, taps, spacing, (last * dilation - first - pad) // stride)
+
+
+def _phases(whole: Problem) -> Iterator[Problem]:
+    for phases in itertools.product(*(_axis_phases(whole, axis) for axis in range(3))):
+        outputs, taps, dilations, pads = zip(*phases, strict=True)
+        kernel = three_axes([len(each) for each in taps], 1)
+        yield replace(
+            whole,
+            weights=_cropped(whole.weights, spans=taps),
+            sink=whole.sink.changed(functools.partial(_cropped, spans=outputs)),
+            window=Window(kernel, (1, 1, 1), three_axes(dilations, 1), three_axes(pads, 0)),
+        )
+
+
+def _cropped(view: View, spans: tuple[range, ...]) -> View:
+    for axis, span in enumerate(spans, start=view.rank - 3):
+        view = view.sliced(axis, span)
+    return view

@@ -1,0 +1,78 @@
+"""The rule for MatMul: a pointwise convolution whose pixels are the rows of the left matrix."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from stridewise.errors import UnsupportedError
+from stridewise.graph import Node
+from stridewise.graph.fused import IDENTITY, as_fused
+from stridewise.lowering.context import Context
+from stridewise.lowering.convolution.choice import choose, planned_calls
+from stridewise.lowering.convolution.direct import direct
+from stridewise.lowering.convolution.problem import Problem, Window
+from stridewise.lowering.ends import Input, Output
+from stridewise.lowering.launch import interleaved
+from stridewise.lowering.views import View, coalesce, row_major
+
+
+def lower_matmul(context: Context, node: Node) -> None:
+    op, result = as_fused(node.op), node.output
+    ((a,),), (b,), operands = op.split(node.inputs)
+    batch = result.shape[:-2]
+    left = context.with_unit_stride(a, a.rank - 1).broadcast_to(batch + a.shape[-2:])
+    right = context.view(b).broadcast_to(batch + b.shape[-2:])
+    others = [
+        context.with_unit_stride(each, each.rank - 1)
+        if each.shape == result.shape
+        else context.view(each)
+        for each in operands
+    ]
+    output = context.place(result, row_major(result.rank), overwrites=operands)
+    if a.shape[-1] == 0:  # an empty sum, as one product of zeros
+        zero = context.constant(np.zeros((), np.float32))
+        left, right = (
+            zero.broadcast_to((*result.shape[:-1], 1)),
+            zero.broadcast_to((*batch, 1, b.shape[-1])),
+        )
+    views = [left, output, *(each.broadcast_to(result.shape) for each in others)]
+    varying = [axis for axis, size in enumerate(batch) if size > 1 and right.strides[axis]]
+    shared = [axis for axis in range(result.rank - 1) if axis not in varying]
+    *samples, matrices = coalesce([each.transposed(varying) for each in (*views, right)])
+    rows = coalesce([each.transposed(shared) for each in views])
+    if rows[0].rank > 3:
+        raise UnsupportedError("Its rows lie along more than 3 axes that cannot be merged.")
+    calls = []
+    for outer in itertools.product(*map(range, matrices.shape[:-1])):
+        x, y, *rest = (
+            _volume(_line(sample, outer), view, row)
+            for sample, view, row in zip(samples, views, rows, strict=True)
+        )
+        line = _line(matrices, outer)
+        weights = line.strided(
+            (*line.shape, right.shape[-1], right.shape[-2], 1, 1, 1),
+            (*line.strides, right.strides[-1], right.strides[-2], 0, 0, 0),
+        )
+        sink = Output(op.epilogue, y, tuple(rest))
+        problem = Problem(
+            Input((IDENTITY,), ((x,),)), weights, sink, Window(), weights_per_sample=bool(varying)
+        )
+        calls += planned_calls(context, problem, choose(context, problem, [direct]))
+    call = interleaved(calls)
+    call.kernel = "matmul"
+    context.add(call)
+
+
+def _line(view: View, outer: Sequence[int]) -> View:
+    """Its last axis, at these places along the others. With no axes, it has one element."""
+    skip = sum(place * stride for place, stride in zip(outer, view.strides, strict=False))
+    return view.strided(view.shape[-1:] or (1,), view.strides[-1:] or (0,), skip)
+
+
+def _volume(samples: View, matrix: View, rows: View) -> View:
+    missing = 3 - rows.rank
+    return samples.strided(
+        (*samples.shape, matrix.shape[-1], *[1] * missing, *rows.shape),
+        (*samples.strides, matrix.strides[-1], *[0] * missing, *rows.strides),
+    )

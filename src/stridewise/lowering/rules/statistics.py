@@ -1,0 +1,83 @@
+"""Rules that turn per-channel statistics into a norm's factors, or into means."""
+
+import math
+from typing import cast
+
+from stridewise.graph import Node, Value
+from stridewise.graph.fused import NormFactors
+from stridewise.kernels.statistics import CombineFactors, CombineMeans, GatherStatistics
+from stridewise.lowering import costs, ends
+from stridewise.lowering.context import Context
+from stridewise.lowering.convolution.problem import flattened, is_flat
+from stridewise.lowering.costs import ceil_div, round_up
+from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
+from stridewise.lowering.views import View, innermost
+
+MOST_PIXELS_IN_A_PART = 4096
+"""A part is summed in float32."""
+PART_CYCLES = 12
+
+
+def lower_norm_factors(context: Context, node: Node) -> None:
+    op, (x, scale, bias) = cast(NormFactors, node.op), node.inputs
+    statistics, (samples, channels) = _statistics(context, x), x.shape[:2]
+    stacked = context.place(node.output, innermost(1, x.rank))
+    step, group_size = stacked.strides[0], channels // op.groups
+    length = round_up(_task_channels(context, statistics), group_size)
+    splits, tasks = split_work((1, samples), (length, channels))
+    arguments: dict[str, Argument] = {
+        "statistics": statistics,
+        "scale": context.view(scale),
+        "bias": context.view(bias),
+        "factors": stacked.strided(
+            (2, samples, channels), (samples * step, step, stacked.strides[1])
+        ),
+        "group_size": group_size,
+        "splits": splits,
+    }
+    scratch = 16 * (length + context.target.lanes)
+    launch = Launch(
+        CombineFactors(op.epsilon), arguments, tasks, _cycles(context, statistics), scratch
+    )
+    context.add(PlannedCall("norm factors", [launch]))
+
+
+def lower_channel_means(context: Context, node: Node) -> None:
+    (x,) = node.inputs
+    statistics, means = _statistics(context, x), context.place(node.output, innermost(1, x.rank))
+    splits, tasks = split_work((1, x.shape[0]), (_task_channels(context, statistics), x.shape[1]))
+    arguments: dict[str, Argument] = {
+        "statistics": statistics,
+        "means": means.transposed((0, 1)),
+        "splits": splits,
+    }
+    launch = Launch(CombineMeans(), arguments, tasks, _cycles(context, statistics))
+    context.add(PlannedCall("channel means", [launch]))
+
+
+def _cycles(context: Context, statistics: View) -> float:
+    samples, parts, _, channels = statistics.shape
+    return samples * (parts + 4) * ceil_div(channels, context.target.lanes) * PART_CYCLES
+
+
+def _task_channels(context: Context, statistics: View) -> int:
+    tasks = ceil_div(costs.wanted_tasks(_cycles(context, statistics)), statistics.shape[0])
+    return round_up(ceil_div(statistics.shape[3], tasks), context.target.lanes)
+
+
+def _statistics(context: Context, x: Value) -> View:
+    """Those that the producer gathered, or else those of a pass of their own."""
+    if x not in context.statistics:
+        view = ends.volume(context.with_unit_stride(x, 1))
+        view = flattened(view, with_samples=False) if is_flat([view], with_samples=False) else view
+        pixels = math.prod(x.shape[2:])
+        cycles = costs.streaming_cycles(context.target, view.bytes, view.bytes)
+        parts = ceil_div(costs.wanted_tasks(cycles), x.shape[0])
+        cached = max(1, context.target.l2_bytes // 4 // (4 * x.shape[1]))
+        length = min(ceil_div(pixels, parts), MOST_PIXELS_IN_A_PART, cached)
+        statistics = ends.new_statistics(context, x, ceil_div(pixels, length))
+        splits, tasks = split_work((1, x.shape[0]), (length, pixels))
+        arguments: dict[str, Argument] = {"x": view, "statistics": statistics, "splits": splits}
+        launch = Launch(GatherStatistics(x.shape[1]), arguments, tasks, cycles)
+        context.add(PlannedCall("statistics", [launch]))
+    return context.statistics[x]

@@ -1,0 +1,203 @@
+"""Moves elementwise work, and the statistics of norms, into the kernels on either side of it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stridewise.graph import (
+    AdaptivePool,
+    Cast,
+    Concat,
+    Conv,
+    ConvTranspose,
+    Graph,
+    GroupNorm,
+    LayerNorm,
+    MatMul,
+    Node,
+    Pool,
+    Reduce,
+    Reshape,
+    Resize,
+    Slice,
+    Value,
+)
+from stridewise.graph.fused import IDENTITY, ChannelMeans, Formula, Map, NormFactors, as_fused
+from stridewise.passes.editor import Editor, rewriting
+from stridewise.passes.fuse_maps import led_by, merge_elementwise
+
+KERNEL_FLOATS = ("float32", "float16", "bfloat16")
+MOST_PIECES = 4
+
+
+def split_bias(node: Node, editor: Editor) -> Value | None:
+    """A bias is one more step of the epilogue."""
+    if not isinstance(node.op, Conv | ConvTranspose) or len(node.inputs) < 3:
+        return None
+    x, weight, bias = node.inputs
+    per_channel = editor.unfolded(Reshape((*bias.shape, *[1] * node.op.rank)), bias)
+    return editor.apply("add", editor.add(node.op, x, weight), per_channel)
+
+
+def split_group_norm(node: Node, editor: Editor) -> Value | None:
+    """Into its factors, which come from the producer, and a map, which goes to the consumer."""
+    if not isinstance(node.op, GroupNorm):
+        return None
+    (x, scale, bias), shape = node.inputs, node.output.shape
+    if 0 in shape:
+        return x
+    if x.rank > 5:
+        x = editor.add(Reshape((*shape[:2], -1)), x)
+    factors = editor.add(NormFactors(node.op.groups or shape[1], node.op.epsilon), x, scale, bias)
+    a, b = (editor.add(Slice((0,), (n,), (n + shape[0],), (1,)), factors) for n in (0, shape[0]))
+    wide = x if x.dtype == "float32" else editor.add(Cast("float32"), x)
+    y = editor.apply("add", editor.apply("multiply", wide, a), b)
+    y = y if x.dtype == "float32" else editor.add(Cast(x.dtype), y)
+    return y if y.shape == shape else editor.add(Reshape(shape), y)
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """A map becomes the epilogue of the latest kernel whose result only it reads."""
+    consumers, producers = graph.consumers(), graph.producers()
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
+    changed: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Map) or node.output.dtype not in KERNEL_FLOATS:
+            continue
+        hosts = [
+            producers[value]
+            for value in node.inputs
+            if value in producers
+            and _takes_epilogue(producers[value])
+            and value.shape == node.output.shape
+            and len(consumers[value]) == 1
+            and value not in graph.outputs
+        ]
+        if hosts:
+            host = max(hosts, key=numbers.__getitem__)
+            epilogue, (_, *operands) = led_by(node, host.output)
+            op = replace(as_fused(host.op), epilogue=epilogue)
+            changed[host] = None
+            changed[node] = Node(op, (*host.inputs, *operands), node.output, _layers(host, node))
+    return _edited(graph, changed)
+
+
+def gather_means(graph: Graph) -> Graph:
+    """A mean over space, as in squeeze-and-excite, is gathered by the convolution before it."""
+    producers = graph.producers()
+    changed: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Reduce) and node.op.kind == "mean":
+            (x,) = node.inputs
+            follows_conv = x in producers and _is_convolution(producers[x])
+            if follows_conv and sorted(node.op.axes) == list(range(2, x.rank)):
+                changed[node] = replace(node, op=ChannelMeans())
+    return _edited(graph, changed)
+
+
+def fuse_prologues(graph: Graph) -> Graph:
+    """A map whose operands are constant over space goes into its readers, if all can take it."""
+    consumers, producers = graph.consumers(), graph.producers()
+
+    def only_feeds(value: Value, takes: Callable[[Node, Value], bool]) -> bool:
+        return value not in graph.outputs and all(takes(node, value) for node in consumers[value])
+
+    def joins_pieces(node: Node, _: Value) -> bool:
+        is_small = node.op == Concat(1) and len(node.inputs) <= MOST_PIECES
+        return (
+            is_small
+            and all(x.shape[1] for x in node.inputs)
+            and only_feeds(node.output, _takes_pieces)
+        )
+
+    def passes_on(node: Node, value: Value) -> bool:
+        return _takes_prologue(node, value) or joins_pieces(node, value)
+
+    prologues = {
+        node.output: prologue
+        for node in graph.nodes
+        if (prologue := _as_prologue(node)) and only_feeds(node.output, passes_on)
+    }
+    changed: dict[Node, Node | None] = {producers[value]: None for value in prologues}
+    for node in graph.nodes:
+        if not node.inputs or not _takes_prologue(node, node.inputs[0]):
+            continue
+        pieces, absorbed = node.inputs[:1], []
+        joiner = producers.get(node.inputs[0])
+        if joiner and isinstance(joiner.op, Concat) and any(x in prologues for x in joiner.inputs):
+            pieces, absorbed, changed[joiner] = joiner.inputs, [joiner], None
+        absorbed = [producers[x] for x in pieces if x in prologues] + absorbed
+        if absorbed:
+            formulas, inputs = zip(
+                *(prologues.get(x, (IDENTITY, (x,))) for x in pieces), strict=True
+            )
+            op = replace(as_fused(node.op), prologues=formulas)
+            operands = (*(x for piece in inputs for x in piece), *node.inputs[1:])
+            changed[node] = Node(op, operands, node.output, _layers(*absorbed, node))
+    return _edited(graph, changed)
+
+
+def _is_convolution(node: Node) -> bool:
+    return isinstance(as_fused(node.op).core, Conv | ConvTranspose)
+
+
+def _is_pooling(node: Node) -> bool:
+    core = as_fused(node.op).core
+    return isinstance(core, Pool | AdaptivePool) and core.kind != "argmax"
+
+
+def _takes_epilogue(node: Node) -> bool:
+    op, result = node.op, node.output
+    if isinstance(op, Resize):
+        return 3 <= result.rank <= 5 and all(
+            op.taps(axis, node.inputs[0].shape[axis]) is None for axis in range(2)
+        )
+    return _is_convolution(node) or _is_pooling(node) or isinstance(op, MatMul | LayerNorm)
+
+
+def _takes_prologue(node: Node, value: Value) -> bool:
+    is_only_first = node.inputs[0] is value and node.inputs.count(value) == 1
+    return is_only_first and (_is_convolution(node) or _is_pooling(node))
+
+
+def _takes_pieces(node: Node, value: Value) -> bool:
+    core = as_fused(node.op).core
+    return (
+        isinstance(core, Conv | ConvTranspose) and core.groups == 1 and _takes_prologue(node, value)
+    )
+
+
+def _as_prologue(node: Node) -> tuple[Formula, tuple[Value, ...]] | None:
+    result = node.output
+    if not isinstance(node.op, Map) or result.rank < 3 or result.dtype not in KERNEL_FLOATS:
+        return None
+    leader = next((x for x in node.inputs if x.shape == result.shape), None)
+    others = (x for x in node.inputs if x is not leader)
+    if leader is None or any(size > 1 for x in others for size in x.shape[2 - result.rank :]):
+        return None
+    return led_by(node, leader)
+
+
+def _layers(*nodes: Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in nodes for name in node.layers))
+
+
+def _edited(graph: Graph, changed: dict[Node, Node | None]) -> Graph:
+    """With some nodes replaced, or dropped for None."""
+    nodes = [new for node in graph.nodes if (new := changed.get(node, node))]
+    return Graph(graph.inputs, graph.outputs, nodes)
+
+
+PASSES = (
+    rewriting(split_bias, split_group_norm),
+    merge_elementwise,
+    fuse_epilogues,
+    gather_means,
+    fuse_prologues,
+)
+
+
+def fuse(graph: Graph) -> Graph:
+    """A canonical graph with no `Elementwise`, `Cast` or `GroupNorm`, and no bias input."""
+    for step in PASSES:
+        graph = step(graph)
+    return graph

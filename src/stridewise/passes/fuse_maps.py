@@ -1,0 +1,72 @@
+"""Turns each chain of elementwise operators into one `Map`."""
+
+from collections.abc import Sequence
+
+from stridewise.dtypes import FLOATS
+from stridewise.graph import Cast, Elementwise, Graph, Node, Value
+from stridewise.graph.fused import Formula, Map, Step
+
+MOST_NODES = 24
+"""In one formula. An epilogue is written out for every register of a tile."""
+
+
+def merge_elementwise(graph: Graph) -> Graph:
+    """A node joins the chain that has all of its readers, unless that would repeat its work."""
+    consumers, outputs = graph.consumers(), set(graph.outputs)
+    chain_of: dict[Node, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, Elementwise | Cast):
+            continue
+        first, *others = [chain_of.get(reader) for reader in consumers[node.output]] or [None]
+        joins = (
+            first is not None
+            and all(other is first for other in others)
+            and node.output not in outputs
+            and node.output.shape == first[0].output.shape
+            and len(first) < MOST_NODES
+        )
+        chain_of[node] = first if first and joins else []
+        chain_of[node].append(node)
+    nodes = [
+        _as_map(chain_of[node][::-1]) if node in chain_of else node
+        for node in graph.nodes
+        if node not in chain_of or chain_of[node][0] is node
+    ]
+    return Graph(graph.inputs, graph.outputs, nodes)
+
+
+def _as_map(chain: Sequence[Node]) -> Node:
+    made = {node.output for node in chain}
+    outside = list(dict.fromkeys(x for node in chain for x in node.inputs if x not in made))
+    inputs = [x for x in outside if x.data is None or x.data.size != 1] or outside
+    numbers = {value: number for number, value in enumerate(inputs)}
+    steps: list[Step] = []
+
+    def append(value: Value, step: Step) -> None:
+        numbers[value] = len(inputs) + len(steps)
+        steps.append(step)
+
+    for node in chain:
+        for value in node.inputs:
+            if value not in numbers and value.data is not None:
+                number = (float if value.dtype in FLOATS else int)(value.data.item())
+                append(value, Step("literal", (), value.dtype, repr(number)))
+        function = node.op.function if isinstance(node.op, Elementwise) else "cast"
+        arguments = tuple(numbers[value] for value in node.inputs)
+        append(node.output, Step(function, arguments, node.output.dtype))
+    layers = tuple(dict.fromkeys(name for node in chain for name in node.layers))
+    return Node(Map(Formula(len(inputs), tuple(steps))), tuple(inputs), chain[-1].output, layers)
+
+
+def led_by(node: Node, leader: Value) -> tuple[Formula, tuple[Value, ...]]:
+    """A map's formula and inputs, rearranged so that `leader` is the first."""
+    if not isinstance(node.op, Map):
+        raise TypeError(f"{node.op} is not a map")
+    formula, position = node.op.formula, node.inputs.index(leader)
+    swap = {0: position, position: 0}
+    steps = (
+        step._replace(arguments=tuple(swap.get(number, number) for number in step.arguments))
+        for step in formula.steps
+    )
+    inputs = tuple(node.inputs[swap.get(number, number)] for number in range(formula.inputs))
+    return Formula(formula.inputs, tuple(steps)), inputs

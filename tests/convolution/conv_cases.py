@@ -1,0 +1,73 @@
+"""Runs one convolution, named in the benchmarks' notation, against PyTorch in float64."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import torch
+from harness import assert_close, build, kernels_of, laid_out, noise, run_graph
+
+from benchmarks.notation import Layer
+from stridewise.graph import Conv, ConvTranspose
+from stridewise.lowering.convolution import choice
+
+WINOGRAD_TOLERANCE = 2e-5
+
+
+def small_integers(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32)
+
+
+def weight_shape(layer):
+    channels = (layer.shape[1], layer.channels)[:: 1 if layer.transposed else -1]
+    return (channels[0], channels[1] // layer.groups, *layer.kernel)
+
+
+def operator(layer):
+    if not layer.transposed:
+        return Conv(layer.stride, layer.dilation, layer.padding, layer.padding, layer.groups)
+    ends = tuple(p - extra for p, extra in zip(layer.padding, layer.output_padding, strict=True))
+    return ConvTranspose(layer.stride, layer.dilation, layer.padding, ends, layer.groups)
+
+
+def in_torch(layer, *arrays):
+    x, weight, *bias = (torch.from_numpy(each.astype(np.float64).copy()) for each in arrays)
+    function = getattr(torch, f"conv{'_transpose' if layer.transposed else ''}{layer.rank}d")
+    extra = {"output_padding": layer.output_padding} if layer.transposed else {}
+    geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
+    return function(x, weight, *bias, groups=layer.groups, **geometry, **extra).numpy()
+
+
+@contextmanager
+def preferring(text):
+    """Has the cheapest plan whose description holds `text` chosen, wherever there is one."""
+
+    def choose(geometry, options, candidates):
+        answers = (candidate(geometry, options) for candidate in candidates)
+        plans = [plan for answer in answers if isinstance(answer, list) for plan in answer]
+        wanted = [plan for plan in plans if text in f"{plan.kernel} {plan.detail}"]
+        return choice.Choice(min(wanted or plans, key=lambda plan: plan.cycles), ())
+
+    with mock.patch.object(choice, "_choose", choose):
+        yield
+
+
+def check_conv(
+    text, kernel=None, *, order="channels_last", dtype="float32", weights_as_input=False, **options
+):
+    """On small integers every kernel but Winograd's must be exact."""
+    layer = Layer.parse(text) if isinstance(text, str) else text
+    make = small_integers if dtype == "float32" else lambda *shape: noise(*shape, dtype=dtype)
+    terms = [make(*weight_shape(layer)), make(layer.channels)][: 1 + layer.bias]
+    x = laid_out(make(*layer.shape), order)
+    inputs = [x, *terms] if weights_as_input else [x]
+
+    def convolve(builder, x, *given):
+        return builder.add(operator(layer), x, *(given or map(builder.constant, terms)))
+
+    options.setdefault("output_order", order)
+    (actual,), program = run_graph(build(convolve, inputs), inputs, **options)
+    is_exact = "winograd" not in kernels_of(program)
+    assert_close(actual, in_torch(layer, x, *terms), 0 if is_exact else WINOGRAD_TOLERANCE)
+    assert kernel is None or kernel in kernels_of(program)
+    return program

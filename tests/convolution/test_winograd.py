@@ -1,0 +1,98 @@
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+from conv_cases import check_conv, preferring
+
+from stridewise.kernels.transforms import Scheme, matrices
+from stridewise.lowering.convolution import winograd
+
+SCHEMES = [
+    scheme
+    for scheme in itertools.starmap(Scheme, itertools.product(range(1, 5), range(1, 8), (1, 2, 3)))
+    if scheme.exists
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_a_scheme_is_a_convolution(scheme):
+    rng = np.random.default_rng(0)
+    line, taps = rng.standard_normal(scheme.points), rng.standard_normal(scheme.taps)
+    b, g, a = map(np.array, matrices(scheme))
+    expected = np.correlate(line, taps)[:: scheme.stride]
+    np.testing.assert_allclose(a @ ((g @ taps) * (b @ line)), expected, atol=1e-9)
+
+
+@pytest.fixture(params=["fused", "staged"])
+def form(request):
+    """Leaves only the plans of one form."""
+    every = winograd._Estimate.plans
+
+    def plans(estimate):
+        return [plan for plan in every(estimate) if request.param in plan.detail]
+
+    with mock.patch.object(winograd._Estimate, "plans", plans):
+        yield request.param
+
+
+@pytest.mark.parametrize(
+    ("text", "schemes"),
+    [
+        ("2x21x7x9x10 o24 k3 p1", "F(4,3)F(4,3)F(4,3)"),
+        ("1x32x3x9x6 o32 g4 k1x3x3 p0x1x1", "F(2,3)F(4,3)"),
+        ("1x24x17x19 o71 k3 p2x3 d2x3", "F(4,3)F(3,3)"),
+        ("1x16x9x12 o18 k3 p1 s2", "F(2,3/2)F(4,3/2)"),
+    ],
+)
+def test_on_each_target(text, schemes, form, target):
+    with preferring(f"{schemes} {form}"):
+        program = check_conv(text, "winograd", target=target)
+    assert f"{schemes} {form}" in program.calls[0].detail
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("1x54x9x2x3 o105 k3x1x1 p1x0x0", {}),
+        ("1x256x6x7 o260 g2 k3", {}),
+        ("1x16x6x7x8 o7 k5 p2", {}),
+        ("3x24x40 o21 k3 p5", {"weights_as_input": True}),
+        ("2x21x9x10 o24 k3 p1", {"output_order": None}),
+        ("1x21x9x10 o24 k3 p2 d2", {"output_order": None}),
+        ("1x21x9x10 o24 k3 p1", {"dtype": "float16"}),
+        ("1x24x6x7 o21 k3 p1 t", {}),
+    ],
+)
+def test_other_geometries(text, options, form):
+    with preferring(form):
+        check_conv(text, "winograd", **options)
+
+
+def test_every_leftover_tile():
+    with preferring("F(4,3)F(4,3)"):
+        for size in range(1, 21):
+            check_conv(f"1x16x{size}x{21 - size} k3 p1", "winograd" if 4 <= size <= 17 else None)
+    with preferring("winograd"):
+        for size in range(1, 21):
+            check_conv(f"1x16x{size}x{size} k3 p1", "winograd" if size > 1 else None, dynamic=True)
+
+
+def test_bfloat16_tiles_are_small(form, target):
+    if not target.isa.has_bfloat16_dot:
+        pytest.skip("without the instruction, Winograd stays in float32")
+    with preferring("F(2,3)F(2,3)F(2,3)"):
+        program = check_conv("1x21x6x7x8 o24 k3 p1", target=target, precision="bfloat16")
+    assert "bfloat16" in program.calls[0].detail
+    with preferring("F(4,3)F(4,3)F(4,3)"):
+        program = check_conv("1x21x6x7x8 o24 k3 p1", target=target, precision="bfloat16")
+    assert "bfloat16" not in program.calls[0].detail
+
+
+def test_it_is_chosen_explained_and_can_be_refused():
+    (call,) = check_conv("1x32x16x16x16 k3 p1", "winograd").calls
+    assert "F(" in call.detail
+    assert any(line.startswith("direct") and "times the cost" in line for line in call.considered)
+    assert "lanewise: there is only one group" in call.considered
+    (call,) = check_conv("1x32x16x16x16 k3 p1", "direct", winograd=False).calls
+    assert "winograd: winograd=False" in call.considered
