@@ -9,6 +9,7 @@ from stridewise.graph.movement import END, Concat, Expand, Gather, Pad, Slice, T
 from stridewise.graph.normalization import GroupNorm, LayerNorm, Softmax
 from stridewise.graph.pooling import AdaptivePool, Pool
 from stridewise.graph.printer import describe
+from stridewise.graph.random import Random
 from stridewise.graph.reduction import Reduce
 from stridewise.graph.reference import evaluate, replay
 from stridewise.graph.reshaping import Flatten, Reshape, Reshaping, Squeeze, Unsqueeze
@@ -19,7 +20,8 @@ from stridewise.graph.verifier import verify
 __all__ = [
     "END", "FREE", "FUNCTIONS", "AdaptivePool", "Builder", "Cast", "Concat", "Conv",
     "ConvTranspose", "Elementwise", "Expand", "Flatten", "Gather", "Graph", "GroupNorm", "Guard",
-    "If", "LayerNorm", "MatMul", "Node", "Operator", "OutsideCrop", "Pad", "Pool", "Range",
-    "Reduce", "Reshape", "Reshaping", "Resize", "Shape", "ShapeOf", "Slice", "Softmax", "Squeeze",
-    "TensorType", "Transpose", "Unsqueeze", "Value", "describe", "evaluate", "replay", "verify",
+    "If", "LayerNorm", "MatMul", "Node", "Operator", "OutsideCrop", "Pad", "Pool", "Random",
+    "Range", "Reduce", "Reshape", "Reshaping", "Resize", "Shape", "ShapeOf", "Slice", "Softmax",
+    "Squeeze", "TensorType", "Transpose", "Unsqueeze", "Value", "describe", "evaluate", "replay",
+    "verify",
 ]  # fmt: skip

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from stridewise.dtypes import Array
 from stridewise.errors import InputError, ModelError
 from stridewise.graph.builder import Builder
@@ -57,4 +55,12 @@ def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
             raise InputError(
                 f"expected {want.dtype}{spelled(want.shape)}, got {have.dtype}{spelled(have.shape)}"
             )
-    return [np.asarray(value.data) for value in replay(graph, builder, inputs)]
+    outputs = replay(graph, builder, inputs)
+    computed: dict[Value, Array] = {}  # what hangs on a random tensor, which is never folded
+
+    def array(value: Value) -> Array:
+        return computed[value] if value.data is None else value.data
+
+    for node in builder.nodes:
+        computed[node.output] = node.op.evaluate(*map(array, node.inputs))
+    return list(map(array, outputs))

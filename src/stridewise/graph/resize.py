@@ -120,6 +120,13 @@ class _Grid(Operator):
         return unscaled(i + 0.5) - 0.5 + shift
 
 
+def _snapped(positions: Array) -> Array:
+    """Puts positions back on the ties that they miss only because a scale is a float32."""
+    ties = np.rint(positions * 2) / 2
+    slack = np.minimum(1e-7 * (np.abs(positions) + 1), 1e-3)
+    return np.where(np.abs(positions - ties) <= slack, ties, positions)
+
+
 @dataclass(frozen=True)
 class Resize(_Grid):
     """Separable interpolation: along each axis in turn, a weighted sum of a few elements."""
@@ -160,6 +167,8 @@ class Resize(_Grid):
             return None
         positions = self._positions(axis, size)
         if self.mode == "nearest":
+            if self.scales and not self.like_torch:
+                positions = _snapped(positions)
             indices, weights = ROUNDINGS[self.rounding](positions)[:, None], np.ones((n, 1))
         else:
             indices, weights = self._filter(positions, size, self._scale(axis, size))

@@ -1,0 +1,70 @@
+"""Models in other forms, to and from a graph. torch and onnx are imported only when needed."""
+
+import io
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import InputError, UnsupportedError
+from stridewise.formats import files, saved, tensor_file
+from stridewise.formats.imported import Imported, Port, nest
+
+__all__ = ["Imported", "Port", "nest", "read", "saved"]
+
+
+def read(source: Any, example: Any = None, *, dynamic: bool = False) -> Imported:
+    """The graph of a model, not yet simplified, with a snapshot of its weights.
+
+    The arguments are those of `stridewise.compile`. A file's kind is told by its content.
+    """
+    examples = () if example is None else example if isinstance(example, tuple) else (example,)
+    if isinstance(source, str | os.PathLike):
+        with files.blaming(source):
+            return _read_content(files.mapped(source), Path(source), examples, dynamic)
+    if isinstance(source, bytes | bytearray | memoryview):
+        content = bytes(source)
+        with files.blaming("<bytes>"):
+            files.refuse_non_models(content[:32])
+            return _read_content(content, None, examples, dynamic)
+    if (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
+        from stridewise.formats import from_onnx
+
+        return from_onnx.read(source, None, [np.ndim(x) for x in examples])
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        from stridewise.formats import from_torch
+
+        return from_torch.read(source, examples, dynamic)
+    if isinstance(source, dict):
+        raise InputError(
+            "a state dict holds no graph. Load it into its nn.Module, and compile that."
+        )
+    raise InputError(
+        f"cannot compile a {type(source).__name__}. Pass a path, ONNX bytes, a ModelProto, "
+        "an ExportedProgram, or an nn.Module with an example."
+    )
+
+
+def _read_content(
+    content: bytes | mmap.mmap, path: Path | None, examples: tuple[Any, ...], dynamic: bool
+) -> Imported:
+    if tensor_file.looks_like(content[:9]):
+        return saved.from_bytes(memoryview(content))
+    if content[:2] != b"PK":
+        from stridewise.formats import from_onnx
+
+        model = from_onnx.parse(memoryview(content))
+        return from_onnx.read(model, path, [np.ndim(x) for x in examples])
+    with path.open("rb") if path else io.BytesIO(content) as archive:
+        is_script = files.is_torchscript(archive)
+        try:
+            from stridewise.formats import from_torch
+        except ImportError as error:
+            raise UnsupportedError(
+                'reading this file needs PyTorch: pip install "stridewise[torch]"'
+            ) from error
+        return from_torch.read(from_torch.load(archive, is_script), examples, dynamic)

@@ -1,0 +1,163 @@
+"""The vocabulary in which importers spell another framework's operators."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.dtypes import FLOATS, ITEM_BYTES, numpy_dtype
+from stridewise.errors import UnsupportedError
+from stridewise.graph import (
+    END,
+    FREE,
+    Builder,
+    Cast,
+    Concat,
+    Elementwise,
+    Expand,
+    Flatten,
+    Gather,
+    Operator,
+    Pool,
+    Reduce,
+    Reshape,
+    Resize,
+    ShapeOf,
+    Slice,
+    Squeeze,
+    Transpose,
+    Unsqueeze,
+    Value,
+)
+from stridewise.graph.builder import SINGLE_PRECISION
+from stridewise.graph.rules import positive_axis
+
+Number = float | Value
+"""A Python number, or a tensor. A size that is free is an int64 tensor of rank 0."""
+
+Numbers = Sequence[Number] | Value
+
+
+class Composer:
+    """Adds nodes to a builder on behalf of one layer of the user's model."""
+
+    def __init__(self, builder: Builder, layer: str = "") -> None:
+        self.builder = builder
+        self.layer = layer
+
+    def add(self, op: Operator, *inputs: Value, **late: Numbers) -> Value:
+        """Adds a node. `late` overrides attributes with numbers that may hang on free sizes."""
+        if isinstance(op, SINGLE_PRECISION) and inputs[0].dtype not in FLOATS:
+            return self._through_float(op, *inputs, **late)
+        vectors = {name: self.vector(numbers) for name, numbers in late.items()}
+        return self.builder.add(op, *inputs, layer=self.layer, late=vectors)
+
+    def _through_float(self, op: Operator, x: Value, *_: Value, **late: Numbers) -> Value:
+        """Pools and resizes narrow integers, which float32 holds exactly."""
+        picks = isinstance(op, Pool) and op.kind != "average"
+        if not (picks or isinstance(op, Resize)) or ITEM_BYTES[x.dtype] > 2:
+            raise UnsupportedError(f"it runs on floats, not on {x.dtype}")
+        y = self.add(op, self.cast(x, "float32"), **late)
+        if isinstance(op, Resize) and op.mode != "nearest" and x.dtype != "bool":
+            y = self.apply("clip", self.apply("round", y), *_bounds(x.dtype))
+        return self.cast(y, x.dtype) if y.dtype == "float32" else y
+
+    def constant(self, data: Any, dtype: str) -> Value:
+        with np.errstate(over="ignore"):
+            return self.builder.constant(np.array(data).astype(numpy_dtype(dtype)))
+
+    def cast(self, x: Number, dtype: str) -> Value:
+        if not isinstance(x, Value):
+            return self.constant(x, dtype)
+        return x if x.dtype == dtype else self.add(Cast(dtype), x)
+
+    def apply(self, function: str, *operands: Number) -> Value:
+        """An elementwise function. Python numbers take the type of the tensors beside them."""
+        typed = [x for x in operands[function == "where" :] if isinstance(x, Value)]
+        dtype = typed[0].dtype if typed else "int64"
+        values = (x if isinstance(x, Value) else self.constant(x, dtype) for x in operands)
+        return self.add(Elementwise(function), *values)
+
+    def floor_divide(self, a: Number, b: Number) -> Value:
+        exact = self.apply("divide", self.apply("subtract", a, self.apply("modulo", a, b)), b)
+        return self.apply("round", exact) if exact.dtype in FLOATS else exact
+
+    def ceil_divide(self, a: Number, b: Number) -> Value:
+        return self.apply("negate", self.floor_divide(self.apply("negate", a), b))
+
+    def size(self, x: Value, axis: int) -> int | Value:
+        axis = positive_axis(axis, x.rank)
+        if x.shape[axis] != FREE:
+            return x.shape[axis]
+        return self.add(Gather(0), self.add(ShapeOf(), x), self.constant(axis, "int64"))
+
+    def sizes(self, x: Value) -> list[int | Value]:
+        return [self.size(x, axis) for axis in range(x.rank)]
+
+    def product(self, sizes: Iterable[Number]) -> Value:
+        total = self.constant(1, "int64")
+        for size in sizes:
+            total = self.apply("multiply", total, size)
+        return total
+
+    def vector(self, numbers: Numbers) -> Value:
+        if isinstance(numbers, Value):
+            return numbers
+        inexact = (x.dtype in FLOATS if isinstance(x, Value) else type(x) is float for x in numbers)
+        dtype = "float64" if any(inexact) else "int64"
+        if not any(isinstance(x, Value) for x in numbers):
+            return self.constant(numbers, dtype)
+        return self.add(Concat(0), *(self.add(Reshape((1,)), self.cast(x, dtype)) for x in numbers))
+
+    def full(self, sizes: Numbers, fill: Number, dtype: str) -> Value:
+        return self.add(Expand(()), self.cast(fill, dtype), shape=sizes)
+
+    def reshape(self, x: Value, sizes: Numbers) -> Value:
+        return self.add(Reshape(()), x, shape=sizes)
+
+    def reshape_like(self, x: Value, model: Value) -> Value:
+        return self.reshape(x, self.add(ShapeOf(), model))
+
+    def flatten(self, x: Value) -> Value:
+        return self.add(Flatten(0, x.rank), x)
+
+    def squeeze(self, x: Value, *axes: int) -> Value:
+        return self.add(Squeeze(axes), x) if axes else x
+
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        return self.add(Unsqueeze(axes), x) if axes else x
+
+    def transpose(self, x: Value, permutation: Iterable[int]) -> Value:
+        return self.add(Transpose(tuple(positive_axis(a, x.rank) for a in permutation)), x)
+
+    def swap(self, x: Value, a: int = -2, b: int = -1) -> Value:
+        order = list(range(x.rank))
+        a, b = positive_axis(a, x.rank), positive_axis(b, x.rank)
+        order[a], order[b] = b, a
+        return self.transpose(x, order)
+
+    def slice(
+        self, x: Value, axis: int, start: Number, end: Number = END, step: Number = 1
+    ) -> Value:
+        return self.add(Slice((axis,), (), (), ()), x, starts=[start], ends=[end], steps=[step])
+
+    def reduce(self, kind: str, x: Value, axes: Numbers, keep: bool = True) -> Value:
+        y = self.add(Reduce(kind, ()), x, axes=axes)
+        return y if keep else self.add(Squeeze(()), y, axes=axes)
+
+    def along_channels(self, vector: Value, x: Value) -> Value:
+        """A vector, shaped and typed so that it broadcasts along the channel axis of x."""
+        return self.unsqueeze(self.cast(vector, x.dtype), *range(vector.rank, x.rank - 1))
+
+
+def known(number: Number, what: str) -> Any:
+    """The Python number, or list of them, in something that must be a constant."""
+    if not isinstance(number, Value):
+        return number
+    if number.data is None:
+        raise UnsupportedError(f"its {what} must be a constant")
+    return number.data.tolist()
+
+
+def _bounds(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max

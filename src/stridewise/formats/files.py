@@ -1,0 +1,66 @@
+"""Opening a model's file, and telling from its content what kind it is."""
+
+import mmap
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from stridewise.errors import ModelError
+from stridewise.graph.rules import quoted, require
+from stridewise.mapping import map_file
+
+CHECKPOINT = (
+    "it is a PyTorch checkpoint, such as a bare state dict, and holds no graph. "
+    "Load it into its nn.Module, and compile that with an example."
+)
+NOT_MODELS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    b"\x80\x02": CHECKPOINT,
+    b"\x89HDF": "it is a Keras file. Convert it to ONNX first.",
+    b"<!DOCTYPE": "it is a web page, not the model. Download the file itself.",
+    b"\x1f\x8b": "it is compressed with gzip. Unpack it first.",
+}
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Names the file in any `ModelError`."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"cannot load {quoted(os.fspath(path))}: {error}") from error.__cause__
+
+
+def mapped(path: str | os.PathLike[str]) -> mmap.mmap:
+    require(os.path.exists(path), "there is no such file")
+    require(os.path.isfile(path), "it is not a file")
+    try:
+        with open(path, "rb") as file:
+            refuse_non_models(file.read(32))
+            return map_file(file)
+    except OSError as error:
+        raise ModelError(str(error.strerror)) from None
+
+
+def refuse_non_models(start: bytes) -> None:
+    require(start, "it is empty")
+    for mark, complaint in NOT_MODELS.items():
+        require(not start.startswith(mark), complaint)
+
+
+def is_torchscript(archive: BinaryIO) -> bool:
+    """Tells TorchScript from a `.pt2` archive, and refuses any other zip file."""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            names = {name.split("/", 1)[-1] for name in opened.namelist()}
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        raise ModelError("it is a truncated or damaged zip archive") from None
+    finally:
+        archive.seek(0)
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return False
+    require("data.pkl" in names, "it is a zip archive that holds no model")
+    require("constants.pkl" in names, CHECKPOINT)
+    return True

@@ -1,0 +1,89 @@
+"""Reading ONNX models."""
+
+from collections import ChainMap
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from stridewise.errors import ModelError, UnsupportedError
+from stridewise.formats.from_onnx import arithmetic, layers, shapes  # noqa: F401 (they register)
+from stridewise.formats.from_onnx.tensors import TensorReader, dtype_name
+from stridewise.formats.from_onnx.walk import STANDARD_DOMAINS, Scope, Walk
+from stridewise.formats.imported import Imported, Port, flat_structure
+from stridewise.graph import FREE, Builder, Value
+from stridewise.graph.rules import quoted, require
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+ANONYMOUS = ("", "?", "-1", "None")
+"""What exporters call a free size that has no name."""
+
+
+def parse(content: bytes | memoryview) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise ModelError("it is truncated, or is not an ONNX model") from None
+
+
+def read(model: onnx.ModelProto, path: Path | None = None, ranks: Sequence[int] = ()) -> Imported:
+    """`ranks` are those of example inputs, for a model that does not declare its own."""
+    require(model.graph.output, "it is truncated, or is not an ONNX model: it has no outputs")
+    walk, opset = Walk(model, TensorReader(path)), _opset(model)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    declared = [info for info in model.graph.input if info.name not in weights]
+    inputs = {
+        info.name: _input(walk.builder, info, ranks[i] if i < len(ranks) else None)
+        for i, info in enumerate(declared)
+    }
+    require(len(inputs) == len(declared), "two inputs have the same name")
+    results = walk.graph(model.graph, Scope(opset, ChainMap(dict(inputs))))
+    walk.refusals.raise_if_any()
+    graph = walk.builder.finish(*filter(None, results))
+    return Imported(
+        graph,
+        tuple(map(_port, declared, graph.inputs)),
+        tuple(map(_port, model.graph.output, graph.outputs)),
+        flat_structure(len(results)),
+    )
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    if model.ir_version > onnx.IR_VERSION:
+        raise ModelError(
+            f"its format version {model.ir_version} is newer than the {onnx.IR_VERSION} that "
+            "the installed onnx package reads. Upgrade onnx."
+        )
+    opsets = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    require(model.opset_import, "it is truncated, or names no opset")
+    opset = opsets[0] if opsets else NEWEST_OPSET
+    if opset > NEWEST_OPSET:
+        raise ModelError(
+            f"its opset {opset} is newer than {NEWEST_OPSET}. "
+            "Upgrade Stridewise, or export with an older opset."
+        )
+    if opset < OLDEST_OPSET:
+        raise UnsupportedError(
+            f"opset {opset} is older than {OLDEST_OPSET}. Convert with onnx.version_converter."
+        )
+    return opset
+
+
+def _input(builder: Builder, info: onnx.ValueInfoProto, rank: int | None) -> Value:
+    tensor = info.type.tensor_type
+    if not info.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input {quoted(info.name)} is not a tensor")
+    if tensor.HasField("shape"):
+        dims = tensor.shape.dim
+        shape = tuple(max(d.dim_value, FREE) if d.HasField("dim_value") else FREE for d in dims)
+    elif rank is None:
+        raise UnsupportedError(f"input {quoted(info.name)} declares no rank. Pass an example.")
+    else:
+        shape = (FREE,) * rank
+    return builder.input(str(info.name), dtype_name(tensor.elem_type), shape)
+
+
+def _port(info: onnx.ValueInfoProto, value: Value) -> Port:
+    names = [str(dim.dim_param) for dim in info.type.tensor_type.shape.dim]
+    return Port.of(str(info.name), value, [None if name in ANONYMOUS else name for name in names])

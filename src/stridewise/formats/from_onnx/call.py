@@ -1,0 +1,98 @@
+"""One ONNX node as its converter sees it, and the table of converters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from onnx import AttributeProto, helper
+
+from stridewise.errors import ModelError
+from stridewise.formats.composer import Composer
+from stridewise.formats.from_onnx.tensors import TensorReader
+from stridewise.graph import Builder, Shape, Value
+
+
+class Call(Composer):
+    def __init__(
+        self,
+        builder: Builder,
+        layer: str,
+        operator: str,
+        opset: int,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[str],
+        attributes: Mapping[str, AttributeProto],
+        read_tensor: TensorReader,
+    ) -> None:
+        super().__init__(builder, layer)
+        self.operator = operator
+        self.opset = opset
+        self.outputs = outputs
+        self.attributes = attributes
+        self._inputs = inputs
+        self._read_tensor = read_tensor
+
+    @property
+    def inputs(self) -> list[Value]:
+        """Those that are given, of which there is at least one."""
+        return [self[0], *(x for x in self._inputs[1:] if x is not None)]
+
+    def __getitem__(self, position: int) -> Value:
+        if (x := self.optional(position)) is None:
+            raise ModelError(f"its input {position} is missing")
+        return x
+
+    def optional(self, position: int) -> Value | None:
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return int(self._attribute(name, AttributeProto.INT, default))
+
+    def real(self, name: str, default: float | None = None) -> float:
+        return float(self._attribute(name, AttributeProto.FLOAT, default))
+
+    def integers(self, name: str, default: Sequence[int] | None = None) -> Shape:
+        return tuple(self._attribute(name, AttributeProto.INTS, default))
+
+    def reals(self, name: str) -> tuple[float, ...]:
+        return tuple(self._attribute(name, AttributeProto.FLOATS, None))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        text = self._attribute(name, AttributeProto.STRING, default)
+        return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+
+    def tensor(self, name: str) -> Value:
+        proto = self._attribute(name, AttributeProto.TENSOR, None)
+        return self.builder.constant(self._read_tensor(proto))
+
+    def integers_or_input(self, name: str, position: int) -> Value | None:
+        """A list that older opsets give as an attribute, and newer ones as an input."""
+        if name in self.attributes:
+            return self.constant(self.integers(name), "int64")
+        x = self.optional(position)
+        if x is not None and x.dtype not in ("int32", "int64"):
+            raise ModelError(f"its {name} must be integers, not {x.dtype}")
+        return x
+
+    def _attribute(self, name: str, kind: int, default: Any) -> Any:
+        attribute = self.attributes.get(name)
+        if attribute is None:
+            if default is None:
+                raise ModelError(f"its attribute {name} is missing")
+            return default
+        if attribute.type != kind:
+            raise ModelError(f"its attribute {name} has the wrong type")
+        return helper.get_attribute_value(attribute)
+
+
+Converter = Callable[[Call], Value | Sequence[Value]]
+
+CONVERTERS: dict[str, Converter] = {}
+"""By ONNX's name. A converter's docstring, if any, is its note in the table of operators."""
+
+
+def converts(*operators: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register

@@ -1,0 +1,273 @@
+"""ONNX's convolutions, pools, norms, matrix products and resizing."""
+
+from dataclasses import replace
+from functools import reduce
+from math import prod
+from operator import sub
+
+from stridewise.errors import UnsupportedError
+from stridewise.formats import recipes
+from stridewise.formats.composer import Numbers, known
+from stridewise.formats.einsum import einsum
+from stridewise.formats.from_onnx.call import Call, converts
+from stridewise.formats.refusals import TRAINING
+from stridewise.graph import (
+    FREE,
+    Conv,
+    ConvTranspose,
+    Flatten,
+    OutsideCrop,
+    Pad,
+    Pool,
+    Range,
+    Resize,
+    Shape,
+    ShapeOf,
+    Softmax,
+    Value,
+    window,
+)
+from stridewise.graph.rules import positive_axis, require, require_choice, shapes_agree
+
+AUTO_PADS = {"NOTSET": "none", "VALID": "none", "SAME_UPPER": "upper", "SAME_LOWER": "lower"}
+MAX_LRN_SIZE = 1024
+
+
+def _window(c: Call) -> tuple[Shape, Shape, Shape, Shape, str]:
+    """The strides, the dilations, the pads at either end, and the automatic padding."""
+    rank = c[0].rank - 2
+    mode = c.text("auto_pad", "NOTSET") or "NOTSET"
+    require_choice("auto_pad", mode, AUTO_PADS)
+    ones, zeros = (1,) * rank, (0,) * 2 * rank
+    pads = c.integers("pads", zeros) if mode == "NOTSET" else zeros
+    strides, dilations = c.integers("strides", ones), c.integers("dilations", ones)
+    return strides, dilations, pads[:rank], pads[rank:], AUTO_PADS[mode]
+
+
+def _kernel(c: Call) -> Shape:
+    actual = c[1].shape[2:]
+    stated = c.integers("kernel_shape", actual)
+    require(shapes_agree(stated, actual), f"its kernel is {stated}, but its weight's is {actual}")
+    return stated
+
+
+@converts("Conv")
+def conv(c: Call) -> Value:
+    _kernel(c)
+    strides, dilations, begin, end, auto_pad = _window(c)
+    return c.add(Conv(strides, dilations, begin, end, c.integer("group", 1), auto_pad), *c.inputs)
+
+
+@converts("ConvTranspose")
+def conv_transpose(c: Call) -> Value:
+    strides, dilations, begin, end, auto_pad = _window(c)
+    kernel, zeros = _kernel(c), (0,) * len(strides)
+    extra = c.integers("output_padding", zeros)
+    sizes = c.integers("output_shape", ())[-len(strides) :]
+    if sizes:
+        begin, end, auto_pad = zeros, zeros, "upper" if auto_pad == "upper" else "lower"
+    elif auto_pad != "none":
+        if FREE in kernel:
+            raise UnsupportedError("automatic padding needs a kernel of fixed size")
+        spans = window.spans(kernel, dilations)
+        totals = [k + e - s for k, e, s in zip(spans, extra, strides, strict=True)]
+        begin, _ = window.split_padding(totals, auto_pad)
+        end, auto_pad = tuple(map(sub, totals, begin)), "none"
+    end = tuple(cut - added for cut, added in zip(end, extra, strict=True))
+    op = ConvTranspose(strides, dilations, begin, end, c.integer("group", 1), auto_pad, sizes)
+    return c.add(op, *c.inputs)
+
+
+def _pool(c: Call, kind: str, count_padding: bool = False) -> Pool:
+    strides, dilations, begin, end, auto_pad = _window(c)
+    ceil = bool(c.integer("ceil_mode", 0))
+    kernel = c.integers("kernel_shape")
+    return Pool(kind, kernel, strides, dilations, begin, end, ceil, count_padding, auto_pad)
+
+
+@converts("AveragePool")
+def average_pool(c: Call) -> Value:
+    return c.add(_pool(c, "average", bool(c.integer("count_include_pad", 0))), c[0])
+
+
+@converts("MaxPool")
+def max_pool(c: Call) -> list[Value]:
+    """With indices, in either storage order."""
+    x, op = c[0], _pool(c, "max")
+    if len(c.outputs) < 2:
+        return [c.add(op, x)]
+    places = c.add(replace(op, kind="argmax"), x)
+    batch, channels, *space = c.sizes(x)
+    if c.integer("storage_order", 0):
+        rest, places = places, c.constant(0, "int64")
+        for size in reversed(space):
+            places = c.apply("add", c.apply("multiply", places, size), c.apply("fmod", rest, size))
+            rest = c.apply("divide", rest, size)
+    planes = c.add(Range(), *(c.cast(n, "int64") for n in (0, c.product([batch, channels]), 1)))
+    planes = c.reshape(planes, [batch, channels, *[1] * len(space)])
+    return [c.add(op, x), c.apply("add", places, c.apply("multiply", planes, c.product(space)))]
+
+
+@converts("LpPool")
+def lp_pool(c: Call) -> Value:
+    op, p = _pool(c, "average", count_padding=True), c.integer("p", 2)
+    if op.ceil:
+        raise UnsupportedError("it has ceil_mode")
+    means = c.add(op, recipes.power(c, c.apply("abs", c[0]), p))
+    return recipes.power(c, c.apply("multiply", means, prod(op.kernel)), 1 / p)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(c: Call) -> Value:
+    return c.reduce("max" if "Max" in c.operator else "mean", c[0], range(2, c[0].rank))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(c: Call) -> Value:
+    return recipes.vector_norm(c, c[0], c.integer("p", 2), range(2, c[0].rank))
+
+
+@converts("BatchNormalization")
+def batch_norm(c: Call) -> Value:
+    """At inference only."""
+    if c.integer("training_mode", 0) or any(c.outputs[1:]):
+        raise UnsupportedError(TRAINING)
+    return recipes.batch_norm(c, c[0], c[1], c[2], c[3], c[4], c.real("epsilon", 1e-5))
+
+
+@converts("InstanceNormalization")
+def instance_norm(c: Call) -> Value:
+    return recipes.group_norm(c, c[0], 0, c[1], c[2], c.real("epsilon", 1e-5))
+
+
+@converts("GroupNormalization")
+def group_norm(c: Call) -> Value:
+    x, scale, bias, groups = c[0], c[1], c[2], c.integer("num_groups")
+    require(groups > 0, f"it has {groups} groups")
+    if c.opset < 21 and scale.shape == (groups,):  # then they had an entry for each group
+        width = c.apply("divide", c.size(x, 1), groups)
+        scale, bias = (recipes.tile(c, term, [width], interleaved=True) for term in (scale, bias))
+    return recipes.group_norm(c, x, groups, scale, bias, c.real("epsilon", 1e-5))
+
+
+def _trailing_axes(c: Call) -> range:
+    return range(positive_axis(c.integer("axis", -1), c[0].rank), c[0].rank)
+
+
+@converts("LayerNormalization")
+def layer_norm(c: Call) -> tuple[Value, ...]:
+    epsilon = c.real("epsilon", 1e-5)
+    return recipes.layer_norm(c, c[0], _trailing_axes(c), c[1], c.optional(2), epsilon)
+
+
+@converts("RMSNormalization")
+def rms_norm(c: Call) -> Value:
+    y = recipes.rms_norm(c, c[0], _trailing_axes(c), c[1], c.real("epsilon", 1e-5))
+    return c.cast(y, c[1].dtype)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(c: Call) -> Value:
+    x = recipes.widen(c, c[0])
+    mean, variance = recipes.moments(c, x, c.integers("axes", (0, 2, 3)) or range(x.rank))
+    deviation = c.apply("add", c.apply("sqrt", variance), c.real("epsilon", 1e-9))
+    return c.cast(c.apply("divide", c.apply("subtract", x, mean), deviation), c[0].dtype)
+
+
+@converts("LpNormalization")
+def lp_norm(c: Call) -> Value:
+    norm = recipes.vector_norm(c, c[0], c.integer("p", 2), [c.integer("axis", -1)])
+    return c.apply("divide", c[0], c.apply("where", c.apply("equal", norm, 0), 1, norm))
+
+
+@converts("LRN")
+def local_response_norm(c: Call) -> Value:
+    x, size = recipes.widen(c, c[0]), c.integer("size")
+    require(0 < size <= MAX_LRN_SIZE, f"its size must lie between 1 and {MAX_LRN_SIZE}")
+    begin, end = ((0, pad, *[0] * (x.rank - 2)) for pad in ((size - 1) // 2, size // 2))
+    squares = c.add(Pad(begin, end), c.apply("multiply", x, x))
+    shifted = [c.slice(squares, 1, i, c.apply("add", c.size(x, 1), i)) for i in range(size)]
+    total = reduce(lambda a, b: c.apply("add", a, b), shifted)
+    base = c.apply("multiply", total, c.real("alpha", 1e-4) / size)
+    divisor = recipes.power(c, c.apply("add", base, c.real("bias", 1)), c.real("beta", 0.75))
+    return c.cast(c.apply("divide", x, divisor), c[0].dtype)
+
+
+@converts("Softmax", "LogSoftmax")
+def softmax(c: Call) -> Value:
+    x, log = c[0], c.operator == "LogSoftmax"
+    axis = positive_axis(c.integer("axis", 1 if c.opset < 13 else -1), x.rank)
+    if c.opset >= 13 or set(x.shape[axis + 1 :]) <= {1}:
+        return c.add(Softmax(axis, log), x)
+    return c.reshape_like(c.add(Softmax(axis, log), c.add(Flatten(axis, x.rank), x)), x)
+
+
+@converts("MatMul")
+def matmul(c: Call) -> Value:
+    return recipes.matmul(c, c[0], c[1])
+
+
+@converts("Gemm")
+def gemm(c: Call) -> Value:
+    a = c.swap(c[0]) if c.integer("transA", 0) and c[0].rank > 1 else c[0]
+    b = c.swap(c[1]) if c.integer("transB", 0) else c[1]
+    y = c.apply("multiply", recipes.matmul(c, a, b), c.real("alpha", 1))
+    beta = c.real("beta", 1)
+    return c.apply("add", y, c.apply("multiply", c[2], beta)) if c.optional(2) and beta else y
+
+
+@converts("Einsum")
+def einstein_sum(c: Call) -> Value:
+    """Without diagonals."""
+    return einsum(c, c.text("equation"), c.inputs)
+
+
+@converts("Dropout")
+def dropout(c: Call) -> list[Value]:
+    """At inference only."""
+    if known(c.optional(2) or 0, "training mode") and known(c.optional(1) or 0.5, "ratio"):
+        raise UnsupportedError(TRAINING)
+    x = c[0]
+    return [x, c.full(c.sizes(x), 1, "bool" if c.opset >= 10 else x.dtype)]
+
+
+@converts("Upsample")
+def upsample(c: Call) -> Value:
+    x, mode = c[0], c.text("mode", "nearest").removeprefix("bi")
+    scales = c.optional(1) or c.vector(c.reals("scales"))
+    shrinks = scales.data is not None and (scales.data <= 1).all()
+    rounding = "ceil" if shrinks else "floor"
+    op = Resize(tuple(range(x.rank)), coordinates="asymmetric", mode=mode, rounding=rounding)
+    return c.add(op, x, scales=scales)
+
+
+@converts("Resize")
+def resize(c: Call) -> Value:
+    """Every mode, coordinate rule and aspect ratio policy, and antialiasing."""
+    if c.opset < 11:
+        return upsample(c)
+    x, axes = c[0], c.integers("axes", range(c[0].rank))
+    rule = c.text("coordinate_transformation_mode", "half_pixel")
+    fit = c.text("keep_aspect_ratio_policy", "stretch")
+    late: dict[str, Numbers] = {}
+    if (sizes := c.integers_or_input("sizes", 3)) and sizes.shape != (0,):
+        late["sizes"] = sizes
+    else:
+        late["scales"] = c[2]
+    if rule == "tf_crop_and_resize":
+        late["roi"] = c[1]
+    op = Resize(
+        axes,
+        coordinates=rule,
+        fit=fit if "sizes" in late else "stretch",
+        mode=c.text("mode", "nearest"),
+        rounding=c.text("nearest_mode", "round_prefer_floor"),
+        cubic_coefficient=c.real("cubic_coeff_a", -0.75),
+        exclude_outside=bool(c.integer("exclude_outside", 0)),
+        antialias=bool(c.integer("antialias", 0)),
+    )
+    y = c.add(op, x, **late)
+    if "roi" not in late:
+        return y
+    outside = c.add(OutsideCrop(axes, coordinates=rule, fit=op.fit), c.add(ShapeOf(), x), **late)
+    return c.apply("where", outside, c.real("extrapolation_value", 0), y)

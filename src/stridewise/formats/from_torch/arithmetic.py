@@ -1,0 +1,282 @@
+"""ATen's elementwise operators and reductions, and Python's arithmetic on sizes."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from stridewise.dtypes import FLOATS
+from stridewise.errors import UnsupportedError
+from stridewise.formats import recipes
+from stridewise.formats.composer import Number, known
+from stridewise.formats.from_torch.call import Call, Result, converts, dtype_name
+from stridewise.graph import Reduce, Value
+from stridewise.graph.rules import HALVES
+
+Axes = int | Sequence[int] | None
+
+SAME_NAME = "abs cos erf exp log mish reciprocal relu sigmoid sign silu sin sqrt tanh"
+UNARY = {name: name for name in SAME_NAME.split()} | {"hardswish": "hard_swish", "neg": "negate"}
+BINARY = {
+    "add": "add", "sub": "subtract", "rsub": "subtract", "mul": "multiply", "multiply": "multiply",
+    "div": "divide", "divide": "divide", "true_divide": "divide", "truediv": "divide",
+    "maximum": "maximum", "sym_max": "maximum", "minimum": "minimum", "sym_min": "minimum",
+    "remainder": "modulo", "mod": "modulo", "fmod": "fmod",
+}  # fmt: skip
+COMPARISONS = {
+    "eq": "equal", "ne": "equal", "lt": "less", "gt": "less", "le": "less_equal", "ge": "less_equal"
+}  # fmt: skip
+SELU = {"alpha": 1.6732632423543772, "scale": 1.0507009873554805, "input_scale": 1}
+
+
+def _operands(c: Call, *operands: Number) -> list[Value]:
+    """In the result's type, or in float32 if a Python number lies outside a half float's range."""
+    numbers = [abs(x) for x in operands if not isinstance(x, Value) and x]
+    exceeds = c.dtype in HALVES and any(not 1e-4 < number < 6e4 for number in numbers)
+    return [c.cast(x, "float32" if exceeds else c.dtype) for x in operands]
+
+
+@converts(" ".join(UNARY))
+def unary(c: Call, x: Value) -> Value:
+    return c.apply(UNARY[c.operator], c.cast(x, c.dtype))
+
+
+@converts("floor ceil round trunc")
+def rounded(c: Call, x: Value, decimals: int = 0) -> Value:
+    if decimals:
+        raise UnsupportedError("it rounds to decimals")
+    if x.dtype not in FLOATS:
+        return x
+    if c.operator == "trunc":
+        return c.apply("multiply", c.apply("floor", c.apply("abs", x)), c.apply("sign", x))
+    return c.apply(c.operator, x)
+
+
+@converts(" ".join(BINARY))
+def binary(
+    c: Call, x: Number, other: Number, alpha: Number = 1, rounding_mode: str | None = None
+) -> Value:
+    a, b = _operands(c, *((other, x) if c.operator == "rsub" else (x, other)))
+    if a.dtype == "bool":
+        return c.apply("or" if BINARY[c.operator] in ("add", "maximum") else "and", a, b)
+    if rounding_mode == "floor":
+        return c.floor_divide(a, b)
+    if rounding_mode == "trunc" and a.dtype in FLOATS:
+        return c.floor_divide(c.apply("subtract", a, c.apply("fmod", a, b)), b)
+    if alpha != 1:
+        b = c.apply("multiply", b, c.cast(alpha, b.dtype))
+    return c.apply(BINARY[c.operator], a, b)
+
+
+@converts("floor_divide floordiv")
+def floor_divide(c: Call, x: Number, other: Number) -> Value:
+    return c.floor_divide(*_operands(c, x, other))
+
+
+@converts("sym_sum")
+def sum_of_sizes(c: Call, x: Any, operands: Sequence[Number]) -> Value:
+    terms = x if isinstance(x, Sequence) else operands
+    return reduce(lambda a, b: c.apply("add", a, b), terms, c.constant(0, "int64"))
+
+
+@converts("pow square rsqrt")
+def power(c: Call, x: Number, exponent: Number | None = None, other: Number | None = None) -> Value:
+    given = {"square": 2, "rsqrt": -0.5}.get(c.operator, other if exponent is None else exponent)
+    return recipes.power(c, c.cast(x, c.dtype), given or 0)
+
+
+@converts("addcmul")
+def add_product(c: Call, x: Value, tensor1: Value, tensor2: Value, value: float) -> Value:
+    x, a, b, factor = _operands(c, x, tensor1, tensor2, value)
+    return c.apply("add", x, c.apply("multiply", c.apply("multiply", a, b), factor))
+
+
+@converts(" ".join(COMPARISONS))
+def compare(c: Call, x: Number, other: Number) -> Value:
+    def stand_in(argument: Any) -> Any:
+        traced = argument.meta["val"] if isinstance(argument, fx.Node) else argument
+        if isinstance(traced, torch.Tensor):
+            return torch.zeros((1,) * min(traced.ndim, 1), dtype=traced.dtype)
+        return 0.0 if isinstance(traced, float | torch.SymFloat) else 0
+
+    dtype = dtype_name(torch.result_type(*map(stand_in, c.node.args[:2])))
+    a, b = (c.cast(y, dtype) for y in ((other, x) if c.operator[0] == "g" else (x, other)))
+    y = c.apply(COMPARISONS[c.operator], a, b)
+    return c.apply("not", y) if c.operator == "ne" else y
+
+
+@converts(
+    "and or xor iand ior invert sym_not logical_and logical_or logical_xor logical_not "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not"
+)
+def logic(c: Call, x: Value, other: Number | None = None) -> Value:
+    if c.dtype != "bool":
+        raise UnsupportedError("it works on the bits of integers")
+    if other is None:
+        return c.apply("not", c.cast(x, "bool"))
+    function = c.operator.rpartition("_")[2].removeprefix("i")
+    return c.apply(function, c.cast(x, "bool"), c.cast(other, "bool"))
+
+
+@converts("isnan")
+def is_nan(c: Call, x: Value) -> Value:
+    return c.apply("not", c.apply("equal", x, x))
+
+
+@converts("where")
+def where(c: Call, condition: Value, self: Number, other: Number) -> Value:
+    return c.apply("where", condition, c.cast(self, c.dtype), c.cast(other, c.dtype))
+
+
+@converts("masked_fill")
+def masked_fill(c: Call, x: Value, mask: Value, value: Number) -> Value:
+    return where(c, mask, value, x)
+
+
+@converts("clamp clip clamp_min clamp_max")
+def clamp(c: Call, x: Value, min: Number | None = None, max: Number | None = None) -> Value:
+    low, high = (None if bound is None else c.cast(bound, c.dtype) for bound in (min, max))
+    return recipes.clip(c, c.cast(x, c.dtype), low, high)
+
+
+@converts("hardtanh relu6")
+def hard_tanh(c: Call, x: Value, min_val: float = 0, max_val: float = 6) -> Value:
+    return c.apply("clip", x, min_val, max_val)
+
+
+@converts("hardsigmoid")
+def hard_sigmoid(c: Call, x: Value) -> Value:
+    return c.apply("hard_sigmoid", x, 1 / 6, 1 / 2)
+
+
+@converts("leaky_relu")
+def leaky_relu(c: Call, x: Value, negative_slope: float) -> Value:
+    return c.apply("leaky_relu", x, negative_slope)
+
+
+@converts("prelu")
+def prelu(c: Call, x: Value, weight: Value) -> Value:
+    slope = c.reshape(weight, ()) if set(weight.shape) <= {1} else c.along_channels(weight, x)
+    return c.apply("leaky_relu", x, slope)
+
+
+@converts("elu")
+def elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    return recipes.scaled_elu(c, x, alpha, scale, input_scale)
+
+
+@converts("selu")
+def selu(c: Call, x: Value) -> Value:
+    return recipes.scaled_elu(c, x, **SELU)
+
+
+@converts("celu")
+def celu(c: Call, x: Value, alpha: float) -> Value:
+    return recipes.scaled_elu(c, x, alpha, 1, 1 / alpha)
+
+
+@converts("gelu")
+def gelu(c: Call, x: Value, approximate: str) -> Value:
+    return c.apply("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
+@converts("softplus")
+def softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
+    scaled = c.apply("multiply", x, beta)
+    y = c.apply("divide", c.apply("softplus", scaled), beta)
+    # From about 17 on, softplus is x to float32's last bit.
+    return y if threshold >= 17 else c.apply("where", c.apply("less", threshold, scaled), x, y)
+
+
+@converts("log_sigmoid")
+def log_sigmoid(c: Call, x: Value) -> Value:
+    return c.apply("negate", c.apply("softplus", c.apply("negate", x)))
+
+
+@converts("threshold")
+def thresholded(c: Call, x: Value, threshold: float, value: float) -> Value:
+    return c.apply("where", c.apply("less_equal", x, threshold), value, x)
+
+
+@converts("glu")
+def gated_linear_unit(c: Call, x: Value, dim: int) -> Value:
+    a, b = recipes.split(c, x, dim, [c.apply("divide", c.size(x, dim), 2)] * 2)
+    return c.apply("multiply", a, c.apply("sigmoid", b))
+
+
+def _axes(x: Value, dim: Axes) -> Sequence[int]:
+    """No axes mean all of them."""
+    axes = [dim] if isinstance(dim, int) else dim
+    return axes if axes and x.rank else range(x.rank)
+
+
+def _kept(c: Call, y: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    return y if keepdim else c.squeeze(y, *axes)
+
+
+@converts("sum mean prod amax amin any all")
+def reduction(c: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(c.operator, c.operator)
+    x = c.cast(x, "bool" if c.operator in ("any", "all") else c.dtype)
+    return c.reduce(kind, x, _axes(x, dim), keepdim)
+
+
+@converts("argmax argmin")
+def index_of_extreme(c: Call, x: Value, dim: int | None, keepdim: bool) -> Value:
+    op = Reduce("arg" + c.operator[-3:], (dim or 0,))
+    if dim is None:
+        return c.reshape(c.add(op, c.flatten(x)), [1] * x.rank if keepdim else [])
+    return _kept(c, c.add(op, x), [dim], keepdim)
+
+
+@converts("max min")
+def extreme(
+    c: Call, x: Value, other: Value | None = None, dim: int | None = None, keepdim: bool = False
+) -> Result:
+    if other is not None:
+        return c.apply(c.operator + "imum", *_operands(c, x, other))
+    y = c.reduce(c.operator, x, _axes(x, dim), keepdim)
+    return y if dim is None else (y, index_of_extreme(c, x, dim, keepdim))
+
+
+@converts("var std var_mean std_mean")
+def spread(
+    c: Call,
+    x: Value,
+    dim: Axes = None,
+    keepdim: bool = False,
+    unbiased: bool = True,
+    correction: float | None = None,
+) -> Result:
+    axes, lost = _axes(x, dim), int(unbiased) if correction is None else correction
+    mean, y = recipes.moments(c, recipes.widen(c, x), axes)
+    if lost:
+        n = c.cast(c.product(c.size(x, axis) for axis in axes), "float64")
+        ratio = c.apply("divide", n, c.apply("maximum", c.apply("subtract", n, lost), 0))
+        y = c.apply("multiply", y, c.cast(ratio, y.dtype))
+    y = _kept(c, c.apply("sqrt", y) if "std" in c.operator else y, axes, keepdim)
+    return (y, _kept(c, mean, axes, keepdim)) if "mean" in c.operator else y
+
+
+@converts("linalg_vector_norm norm")
+def norm(
+    c: Call,
+    x: Value,
+    ord: float | None = None,
+    p: float | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Value:
+    order = next(known(order, "order") for order in (ord, p, 2) if order is not None)
+    if not order:
+        raise UnsupportedError("its order is 0")
+    y = recipes.vector_norm(c, c.cast(x, c.dtype), order, _axes(x, dim))
+    return _kept(c, y, _axes(x, dim), keepdim)
+
+
+@converts("logsumexp")
+def log_sum_exp(c: Call, x: Value, dim: Axes, keepdim: bool) -> Value:
+    y = recipes.log_sum_exp(c, c.cast(x, c.dtype), _axes(x, dim))
+    return _kept(c, y, _axes(x, dim), keepdim)

@@ -1,0 +1,77 @@
+"""One node of an exported graph as its converter sees it, and the table of converters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.errors import UnsupportedError
+from stridewise.formats.composer import Composer
+from stridewise.graph import Builder, Value
+
+Result = Value | Sequence[Value | None]
+"""None stands for a result that only training has a use for."""
+
+Converter = Callable[..., Result]
+_C = TypeVar("_C", bound=Converter)
+
+CONVERTERS: dict[str, Converter] = {}
+"""By ATen's name, without the overload and without the underscore of an in-place form.
+
+A converter takes a `Call`, and those of ATen's arguments that it names, with `x` for the first.
+"""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ITEM_BYTES:
+        raise UnsupportedError(f"tensors of {name} are not supported")
+    return name
+
+
+def dtype_of(traced: Any) -> str:
+    """The element type that stands for a traced tensor or Python number."""
+    if isinstance(traced, torch.Tensor):
+        return dtype_name(traced.dtype)
+    if isinstance(traced, bool | torch.SymBool):
+        return "bool"
+    return "int64" if isinstance(traced, int | torch.SymInt) else "float64"
+
+
+class Call(Composer):
+    def __init__(self, builder: Builder, layer: str, operator: str, node: fx.Node) -> None:
+        super().__init__(builder, layer)
+        self.operator = operator
+        self.node = node
+        traced = node.meta.get("val")
+        self.traced: Any = traced[0] if isinstance(traced, tuple | list) and traced else traced
+        """What tracing gave for the first result."""
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.traced)
+
+    def traced_sizes(self, given: Sequence[Any]) -> list[Any]:
+        """The result's sizes: as traced where those are fixed, and as given elsewhere."""
+        return [a if type(a) is int else b for a, b in zip(self.traced.shape, given, strict=True)]
+
+    def convert(self, arguments: Mapping[str, Any]) -> Result:
+        converter = CONVERTERS[self.operator]
+        _, *parameters = signature(converter).parameters.values()
+        if any(p.default is p.empty and p.name not in arguments for p in parameters):
+            raise UnsupportedError(f"its form {self.node.target} is not supported")
+        return converter(self, **{p.name: arguments.get(p.name, p.default) for p in parameters})
+
+
+def converts(names: str) -> Callable[[_C], _C]:
+    """Registers a converter for names that spaces separate. An N in one stands for 1, 2 and 3."""
+
+    def register(converter: _C) -> _C:
+        for name in names.split():
+            CONVERTERS.update({name.replace("N", rank): converter for rank in "123"})
+        return converter
+
+    return register

@@ -1,0 +1,128 @@
+"""The conditions on free sizes under which a graph was traced.
+
+Python's branches on sizes leave no node behind, only such a condition. Running the graph where
+one does not hold would silently take the wrong branch, so they become part of the graph.
+"""
+
+import ast
+import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
+
+from stridewise.errors import UnsupportedError
+from stridewise.formats.composer import Composer
+from stridewise.graph import Guard, Value
+
+FUNCTIONS = {
+    "Add": "add", "Sub": "subtract", "Mult": "multiply", "Div": "divide", "Mod": "modulo",
+    "Pow": "power", "USub": "negate", "Not": "not", "And": "and", "Or": "or", "Eq": "equal",
+    "Lt": "less", "LtE": "less_equal", "max": "maximum", "min": "minimum", "abs": "abs",
+    "floor": "floor", "ceil": "ceil", "round": "round", "sqrt": "sqrt",
+}  # fmt: skip
+OPPOSITES = {"NotEq": "equal", "GtE": "less", "Gt": "less_equal"}
+_SOURCE = re.compile(r"L((?:\[[^\]]+\])+)\.size\(\)\[(\d+)\]")
+_ABOUT_STRIDES = re.compile(r"stride|storage_offset|is_contiguous| != 1$|^1 < | > 1$")
+"""PyTorch asks whether a size is 1 to work out strides, which mean nothing here."""
+
+
+def of_own_code(traced: Mapping[str, torch.Tensor]) -> list[str]:
+    """The conditions that the module's code, not PyTorch's, put on a trace just made."""
+    sizes: list[Any] = [size for x in traced.values() for size in x.shape]
+    free = [size for size in sizes if isinstance(size, torch.SymInt)]
+    printer: Any = PythonPrinter()
+    return [
+        printer.doprint(guard.expr)
+        for guard in (free[0].node.shape_env.guards if free else ())
+        if not getattr(guard.sloc.framework_loc, "filename", "").startswith(f"{torch.__path__[0]}/")
+    ]
+
+
+def of_program(program: ExportedProgram) -> list[str]:
+    """The conditions that PyTorch itself checks when it runs this program."""
+    conditions = [c for c in getattr(program, "_guards_code", ()) if not _ABOUT_STRIDES.search(c)]
+    for size, limits in program.range_constraints.items():
+        if str(size).startswith("u"):  # it hangs on data, and not on the inputs' sizes
+            continue
+        if limits.lower > 2:  # PyTorch takes every free size to be 2 or more, without meaning it
+            conditions.append(f"{size} >= {limits.lower}")
+        if str(limits.upper).isdigit():
+            conditions.append(f"{size} <= {limits.upper}")
+    return conditions
+
+
+def guarded(
+    c: Composer,
+    y: Value,
+    conditions: list[str],
+    inputs: Mapping[str, Value],
+    traced: Mapping[str, torch.Tensor],
+) -> Value:
+    """Passes `y` on, if the inputs' sizes meet every condition."""
+    spellings: dict[str, str] = {}
+    conditions = list(conditions)
+    for name, tensor in traced.items():
+        for axis, size in enumerate(tensor.shape):
+            expression: Any = size.node.expr if isinstance(size, torch.SymInt) else None
+            if expression is None or len(expression.free_symbols) != 1:
+                continue
+            (symbol,), spelling = expression.free_symbols, f"{name}.shape[{axis}]"
+            if expression == symbol:
+                spellings[str(symbol)] = spelling
+            else:  # a derived size, such as 2 * s + 1
+                step, start = expression.coeff(symbol, 1), expression.coeff(symbol, 0)
+                spellings.setdefault(str(symbol), f"(({spelling} - {start}) // {step})")
+                conditions.append(f"{spelling} == {expression}")
+    for condition in conditions:
+        text = _SOURCE.sub(_spell_source, condition)
+        text = re.sub(r"\bs\d+\b(?!\.)", lambda found: spellings.get(found[0], found[0]), text)
+        try:
+            holds = _translate(c, ast.parse(text, mode="eval").body, inputs)
+        except (LookupError, SyntaxError):
+            raise UnsupportedError(
+                f"the trace holds only if {text!r}, which cannot be checked. Fix those sizes."
+            ) from None
+        complaint = f"the model was traced for sizes with {text}. Compile it again for these sizes."
+        y = c.add(Guard(complaint), holds, y)
+    return y
+
+
+def _spell_source(found: re.Match[str]) -> str:
+    name = "_".join(re.findall(r"\w+", found[1])).lower()
+    return f"{name}.shape[{found[2]}]"
+
+
+def _translate(c: Composer, tree: ast.expr, inputs: Mapping[str, Value]) -> Value:
+    """A Python expression on sizes as nodes. All its numbers are float64, which holds them."""
+    parts: list[ast.expr]
+    match tree:
+        case ast.Constant(value=bool() | int() | float() as number):
+            return c.constant(number, "bool" if isinstance(number, bool) else "float64")
+        case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), ast.Constant(int(axis))):
+            return c.cast(c.size(inputs[name], axis), "float64")
+        case ast.BinOp(left, op, right):
+            name, parts = type(op).__name__, [left, right]
+        case ast.Compare(left, [comparison], [right]):
+            name, parts = type(comparison).__name__, [left, right]
+        case ast.UnaryOp(sign, operand):
+            name, parts = type(sign).__name__, [operand]
+        case ast.BoolOp(junction, parts):
+            name = type(junction).__name__
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), parts):
+            name = name.removeprefix("_").removeprefix("sym_")
+        case _:
+            raise KeyError(tree)
+    operands = [_translate(c, part, inputs) for part in parts]
+    if name in ("float", "int", "trunc"):
+        return operands[0] if name == "float" else c.cast(c.cast(operands[0], "int64"), "float64")
+    if name == "FloorDiv":
+        return c.floor_divide(*operands)
+    if name in OPPOSITES:
+        return c.apply("not", c.apply(OPPOSITES[name], *operands))
+    if len(operands) > 2:
+        return reduce(lambda a, b: c.apply(FUNCTIONS[name], a, b), operands)
+    return c.apply(FUNCTIONS[name], *operands)

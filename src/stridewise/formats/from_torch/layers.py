@@ -1,0 +1,293 @@
+"""ATen's convolutions, pools, norms, matrix products and resizing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf, prod
+from typing import Any
+
+import torch
+
+from stridewise.errors import UnsupportedError
+from stridewise.formats import recipes
+from stridewise.formats.composer import Number, known
+from stridewise.formats.einsum import einsum
+from stridewise.formats.from_torch.call import Call, Result, converts
+from stridewise.graph import (
+    AdaptivePool,
+    Conv,
+    ConvTranspose,
+    LayerNorm,
+    Operator,
+    Pool,
+    Range,
+    Resize,
+    Shape,
+    Softmax,
+    Value,
+)
+from stridewise.graph.rules import positive_axis
+
+Sizes = Sequence[int]
+
+
+def _each(numbers: Any, rank: int) -> list[Any]:
+    """An argument with an entry for each spatial axis, where one entry may stand for all."""
+    numbers = numbers if isinstance(numbers, Sequence) else [numbers]
+    return list(numbers) * rank if len(numbers) == 1 else list(numbers)
+
+
+def _fixed(numbers: Any, rank: int) -> Shape:
+    return tuple(known(number, "window") for number in _each(numbers, rank))
+
+
+def _batched(c: Call, rank: int, op: Operator, x: Value, *terms: Value, **late: Any) -> Value:
+    """Adds a spatial operator, on an input that may lack the batch axis."""
+    if x.rank == rank + 2:
+        return c.add(op, x, *terms, **late)
+    return c.squeeze(c.add(op, c.unsqueeze(x, 0), *terms, **late), 0)
+
+
+@converts("convNd conv_transposeNd convolution _convolution")
+def convolution(
+    c: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: Number,
+    output_padding: Sizes = (0,),
+    transposed: bool = False,
+) -> Value:
+    rank = weight.rank - 2
+    strides, dilations, groups = (
+        _fixed(stride, rank),
+        _fixed(dilation, rank),
+        known(groups, "groups"),
+    )
+    pads = _fixed(0 if isinstance(padding, str) else padding, rank)
+    op: Operator = Conv(
+        strides, dilations, pads, pads, groups, "upper" if padding == "same" else "none"
+    )
+    if transposed or "transpose" in c.operator:
+        end = tuple(a - b for a, b in zip(pads, _fixed(output_padding, rank), strict=True))
+        op = ConvTranspose(strides, dilations, pads, end, groups)
+    return _batched(c, rank, op, x, weight, *filter(None, [bias]))
+
+
+@converts("max_poolNd max_poolNd_with_indices avg_poolNd")
+def pool(
+    c: Call,
+    x: Value,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    dilation: Sizes = (1,),
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+) -> Result:
+    rank = int(c.operator[len("max_pool")])
+    kind, ones, pads = (
+        "max" if "max" in c.operator else "average",
+        (1,) * rank,
+        _fixed(padding, rank),
+    )
+    counted = count_include_pad or bool(divisor_override)
+    op = Pool(kind, ones, ones, _fixed(dilation, rank), pads, pads, ceil_mode, counted)
+    late = {"kernel": _each(kernel_size, rank), "strides": _each(stride or kernel_size, rank)}
+    y = _batched(c, rank, op, x, **late)
+    if "indices" in c.operator:
+        return y, _batched(c, rank, replace(op, kind="argmax"), x, **late)
+    if not divisor_override:
+        return y
+    if ceil_mode:
+        raise UnsupportedError("it has both divisor_override and ceil_mode")
+    return c.apply("multiply", y, prod(_fixed(kernel_size, rank)) / divisor_override)
+
+
+@converts("adaptive_avg_poolNd _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_poolNd")
+def adaptive_pool(c: Call, x: Value, output_size: Sizes) -> Result:
+    rank = int(c.operator[-2])
+
+    def pooled(kind: str) -> Value:
+        return _batched(c, rank, AdaptivePool(kind, (1,) * rank), x, sizes=_each(output_size, rank))
+
+    return pooled("average") if "avg" in c.operator else (pooled("max"), pooled("argmax"))
+
+
+@converts(
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"
+)
+def batch_norm(
+    c: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+) -> Result:
+    if running_mean and running_var:
+        y = recipes.batch_norm(c, x, weight, bias, running_mean, running_var, eps)
+    else:
+        y = c.add(LayerNorm((0, *range(2, x.rank)), eps), x)
+        y = recipes.affine(c, y, *(t and c.along_channels(t, x) for t in (weight, bias)))
+    return (y, None, None) if "native" in c.operator else y
+
+
+@converts("instance_norm")
+def instance_norm(
+    c: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    use_input_stats: bool,
+    eps: float,
+) -> Value:
+    if use_input_stats:
+        return recipes.group_norm(c, x, 0, weight, bias, eps)
+    return recipes.batch_norm(c, x, weight, bias, running_mean, running_var, eps)
+
+
+@converts("group_norm native_group_norm")
+def group_norm(
+    c: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    num_groups: int = 0,
+    group: int = 0,
+) -> Result:
+    y = recipes.group_norm(c, x, num_groups or group, weight, bias, eps)
+    return (y, None, None) if group else y
+
+
+@converts("layer_norm native_layer_norm")
+def layer_norm(
+    c: Call, x: Value, normalized_shape: Sizes, weight: Value | None, bias: Value | None, eps: float
+) -> Result:
+    results = recipes.layer_norm(c, x, range(-len(normalized_shape), 0), weight, bias, eps)
+    return results if "native" in c.operator else results[0]
+
+
+@converts("rms_norm")
+def rms_norm(
+    c: Call, x: Value, normalized_shape: Sizes, weight: Value | None, eps: float | None
+) -> Value:
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(c.traced.dtype, torch.float32)).eps
+    return recipes.rms_norm(c, x, range(-len(normalized_shape), 0), weight, eps)
+
+
+@converts("_weight_norm")
+def weight_norm(c: Call, v: Value, g: Value, dim: int) -> Value:
+    others = [axis for axis in range(v.rank) if dim == -1 or axis != positive_axis(dim, v.rank)]
+    return c.apply("multiply", v, c.apply("divide", g, recipes.vector_norm(c, v, 2, others)))
+
+
+@converts("softmax _softmax _safe_softmax log_softmax _log_softmax")
+def softmax(c: Call, x: Value, dim: int) -> Value:
+    return c.add(Softmax(dim, log="log" in c.operator), c.cast(x, c.dtype))
+
+
+@converts("linear")
+def linear(c: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    y = recipes.matmul(c, x, c.swap(weight) if weight.rank == 2 else weight)
+    return recipes.affine(c, y, None, bias)
+
+
+@converts("matmul mm bmm")
+def matmul(c: Call, x: Value, other: Value | None = None, mat2: Value | None = None) -> Value:
+    (y,) = filter(None, (other, mat2))
+    return recipes.matmul(c, x, y)
+
+
+@converts("addmm")
+def add_product(c: Call, x: Value, mat1: Value, mat2: Value, beta: float, alpha: float) -> Value:
+    y = c.apply("multiply", recipes.matmul(c, mat1, mat2), alpha)
+    return c.apply("add", y, c.apply("multiply", x, beta)) if beta else y
+
+
+@converts("baddbmm")
+def add_products(
+    c: Call, x: Value, batch1: Value, batch2: Value, beta: float, alpha: float
+) -> Value:
+    return add_product(c, x, batch1, batch2, beta, alpha)
+
+
+@converts("einsum")
+def einstein_sum(c: Call, equation: str, tensors: Sequence[Value]) -> Value:
+    return einsum(c, equation, tensors)
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    c: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Value:
+    if enable_gqa:
+        raise UnsupportedError("it has grouped queries")
+    depth = c.cast(c.size(query, -1), "float64")
+    factor = c.cast(recipes.reciprocal_root(c, depth) if scale is None else scale, query.dtype)
+    scores = recipes.matmul(c, c.apply("multiply", query, factor), c.swap(key))
+    if is_causal:
+        rows, columns = (
+            c.add(Range(), *(c.cast(n, "int64") for n in (0, c.size(x, -2), 1)))
+            for x in (query, key)
+        )
+        attn_mask = c.apply("less_equal", columns, c.unsqueeze(rows, 1))
+    if attn_mask is None:
+        return recipes.matmul(c, c.add(Softmax(-1), scores), value)
+    if attn_mask.dtype == "bool":
+        attn_mask = c.apply("where", attn_mask, c.constant(0, scores.dtype), -inf)
+    weights = c.add(Softmax(-1), c.apply("add", scores, c.cast(attn_mask, scores.dtype)))
+    blind = c.apply("equal", c.reduce("max", attn_mask, [-1]), -inf)  # such rows are 0, not NaN
+    return recipes.matmul(c, c.apply("where", blind, 0, weights), value)
+
+
+@converts(
+    "upsample_nearestNd _upsample_nearest_exactNd upsample_linear1d upsample_bilinear2d "
+    "upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+def interpolate(
+    c: Call,
+    x: Value,
+    output_size: Sequence[Number] | None,
+    align_corners: bool = False,
+    scale_factors: Sequence[Number] | None = None,
+    scales: float | None = None,
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Value:
+    mode = next(mode for mode in ("nearest", "linear", "cubic") if mode in c.operator)
+    antialias, rank = c.operator.endswith("_aa"), x.rank - 2
+    if antialias and align_corners:
+        raise UnsupportedError("it has both antialias and align_corners")
+    rule = "align_corners" if align_corners else "half_pixel"
+    if mode == "nearest":
+        rule = "tf_half_pixel_for_nn" if "exact" in c.operator else "asymmetric"
+    op = Resize(
+        tuple(range(2, x.rank)),
+        coordinates=rule,
+        like_torch=True,
+        mode=mode,
+        rounding="floor",
+        cubic_coefficient=-0.5 if antialias else -0.75,
+        exclude_outside=antialias,
+        antialias=antialias,
+    )
+    stated = [scale for scale in (scales, scales_d, scales_h, scales_w) if scale]
+    factors = scale_factors or (stated if len(stated) == rank else [])
+    return c.add(op, x, sizes=output_size or [], scales=factors)

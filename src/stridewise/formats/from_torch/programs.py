@@ -1,0 +1,123 @@
+"""An exported program as a graph."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from stridewise.errors import UnsupportedError
+from stridewise.formats.composer import Composer
+from stridewise.formats.from_torch import arithmetic, guards, layers, shapes  # noqa: F401
+from stridewise.formats.from_torch.call import dtype_name, dtype_of
+from stridewise.formats.from_torch.mutation import has_visible_mutation
+from stridewise.formats.from_torch.walk import Walk, named_arguments, operator_name, shape_of
+from stridewise.formats.imported import Imported, Port, Structure
+from stridewise.formats.refusals import TRAINING, Refusals
+from stridewise.graph import Value
+from stridewise.graph.rules import quoted
+
+
+def read_program(program: ExportedProgram, just_traced: bool = False) -> Imported:
+    _refuse_training(program)
+    traced = _traced_inputs(program)
+    conditions = guards.of_own_code(traced) if just_traced else guards.of_program(program)
+    if has_visible_mutation(program.graph_module, program.graph_signature.user_inputs):
+        with warnings.catch_warnings(action="ignore"):
+            program = program.run_decompositions({})
+    walk = Walk()
+    inputs = {
+        name: walk.builder.input(name, dtype_name(x.dtype), shape_of(x))
+        for name, x in traced.items()
+    }
+    returned = walk.module(program.graph_module, list(_placeholders(program, inputs)))
+    walk.refusals.raise_if_any()
+
+    c, leaves = Composer(walk.builder), _user_outputs(program, returned)
+    structure, names = describe_outputs(program.call_spec.out_spec, leaves)
+    outputs = [
+        y if isinstance(y, Value) else c.constant(y, dtype_of(y)) for y in leaves if y is not None
+    ]
+    if not outputs:
+        raise UnsupportedError("the model returns no tensor")
+    outputs[0] = guards.guarded(c, outputs[0], conditions, inputs, traced)
+    first_seen: dict[str, str] = {}
+    ports = []
+    for name, x in inputs.items():
+        sizes = enumerate(traced[name].shape)
+        names_of_sizes = [first_seen.setdefault(str(n), f"{name}.shape[{i}]") for i, n in sizes]
+        ports.append(Port.of(name, x, names_of_sizes))
+    graph = walk.builder.finish(*outputs)
+    return Imported(graph, tuple(ports), tuple(map(Port.of, names, outputs)), structure)
+
+
+def _refuse_training(program: ExportedProgram) -> None:
+    refusals = Refusals()
+    for node in program.graph.nodes:
+        a = named_arguments(node)
+        updates = a.get("running_mean") is not None and (
+            a.get("training") or a.get("use_input_stats")
+        )
+        if updates or (a.get("train") and a.get("p")) or a.get("dropout_p"):
+            refusals.add(operator_name(node), node.name, TRAINING)
+    refusals.raise_if_any()
+
+
+def _traced_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    names = program.graph_signature.user_inputs
+    traced = {n.name: n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")}
+    for name, x in traced.items():
+        if name in names and isinstance(x, torch.SymInt):
+            raise UnsupportedError(f"input {quoted(name)} is a free integer, and not a tensor")
+    return {name: x for name, x in traced.items() if name in names and isinstance(x, torch.Tensor)}
+
+
+def _placeholders(program: ExportedProgram, inputs: Mapping[str, Value]) -> Iterator[Any]:
+    weights = {**program.constants, **program.state_dict}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            yield inputs.get(spec.arg.name) or getattr(spec.arg, "value", None)
+        else:
+            yield weights.get(str(spec.target))
+
+
+def _user_outputs(program: ExportedProgram, returned: Any) -> list[Any]:
+    specs = program.graph_signature.output_specs
+    for spec in specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            raise UnsupportedError(
+                f"the module changes its state {quoted(spec.target)} as it runs. "
+                "If that is its training mode, call eval() first."
+            )
+    leaves = [y for y, s in zip(returned, specs, strict=True) if s.kind == OutputKind.USER_OUTPUT]
+    if any(isinstance(y, str) for y in leaves):
+        raise UnsupportedError("the model returns a string. Return only tensors and numbers.")
+    return leaves
+
+
+def describe_outputs(tree: Any, leaves: list[Any]) -> tuple[Structure, list[str]]:
+    """How a pytree nests, and a name for each of its leaves that is not None."""
+    remaining, positions = iter(leaves), count()
+    names: list[str] = []
+
+    def describe(part: Any, path: tuple[str, ...]) -> Structure:
+        if part.is_leaf():
+            if next(remaining) is None:
+                return None
+            name = ".".join(path if path and not path[0].isdigit() else ("output", *path))
+            names.append(f"{name}.{len(names)}" if name in names else name)
+            return next(positions)
+        children = part.children() if hasattr(part, "children") else part.children_specs
+        keys = part.context
+        if isinstance(part.type, type) and issubclass(part.type, Mapping):
+            if len(keys) != len(children) or not all(isinstance(key, str | int) for key in keys):
+                raise UnsupportedError("an output is a mapping whose keys are not plain strings")
+            pairs = zip(keys, children, strict=True)
+            return {"dict": [[key, describe(child, (*path, str(key)))] for key, child in pairs]}
+        items = [describe(child, (*path, str(i))) for i, child in enumerate(children)]
+        return {"list" if part.type is list else "tuple": items}
+
+    return describe(tree, ()), names

@@ -1,0 +1,311 @@
+"""ATen's views, copies, data movement and new tensors."""
+
+from collections.abc import Sequence
+
+from stridewise.dtypes import FLOATS
+from stridewise.errors import UnsupportedError
+from stridewise.formats import recipes
+from stridewise.formats.composer import Number, known
+from stridewise.formats.from_torch.call import Call, Result, converts
+from stridewise.graph import END, Concat, Expand, Flatten, Pad, Range, Value
+from stridewise.graph.rules import positive_axis
+
+Sizes = Sequence[Number]
+
+PAD_MODES = {"constant": "constant", "refl": "reflect", "repl": "edge", "circular": "wrap"}
+"""By the start of a mode's or an operator's name."""
+
+
+@converts(
+    "alias clone contiguous detach lift_fresh lift_fresh_copy to _to_copy type_as sym_float "
+    "sym_int dropout feature_dropout alpha_dropout feature_alpha_dropout"
+)
+def identity(c: Call, x: Value) -> Value:
+    return x  # every result is cast to the type that it was traced with
+
+
+@converts("native_dropout")
+def dropout_with_mask(c: Call, x: Value) -> Result:
+    return x, None
+
+
+@converts("sym_size")
+def size_of(c: Call, x: Value, dim: int) -> Value:
+    return c.cast(c.size(x, dim), "int64")
+
+
+@converts("sym_numel")
+def element_count(c: Call, x: Value) -> Value:
+    return c.product(c.sizes(x))
+
+
+@converts("view _unsafe_view")
+def view(c: Call, x: Value, size: Sizes) -> Value:
+    return c.reshape(x, c.traced_sizes(size))
+
+
+@converts("reshape")
+def reshape(c: Call, x: Value, shape: Sizes) -> Value:
+    return view(c, x, shape)
+
+
+@converts("view_as reshape_as")
+def reshape_as(c: Call, x: Value, other: Value) -> Value:
+    return c.reshape_like(x, other)
+
+
+@converts("flatten")
+def flatten(c: Call, x: Value, start_dim: int, end_dim: int) -> Value:
+    if not x.rank:
+        return c.flatten(x)
+    return c.add(Flatten(positive_axis(start_dim, x.rank), positive_axis(end_dim, x.rank) + 1), x)
+
+
+@converts("unflatten")
+def unflatten(c: Call, x: Value, dim: int, sizes: Sizes) -> Value:
+    axis, old = positive_axis(dim, x.rank), c.sizes(x)
+    return view(c, x, [*old[:axis], *sizes, *old[axis + 1 :]])
+
+
+@converts("squeeze")
+def squeeze(c: Call, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    before = c.node.all_input_nodes[0].meta["val"].shape
+    axes = range(x.rank) if dim is None or not x.rank else [dim] if isinstance(dim, int) else dim
+    ones = [axis for axis in axes if str(before[axis]) == "1"]
+    if len(ones) < x.rank - c.traced.ndim:  # a free size was 1 in the example
+        ones = [
+            a
+            for a in axes
+            if a in ones or (getattr(before[a], "node", None) and before[a].node.hint == 1)
+        ]
+    return c.squeeze(x, *ones)
+
+
+@converts("unsqueeze")
+def unsqueeze(c: Call, x: Value, dim: int) -> Value:
+    return c.unsqueeze(x, dim)
+
+
+@converts("permute")
+def permute(c: Call, x: Value, dims: Sequence[int]) -> Value:
+    return c.transpose(x, dims)
+
+
+@converts("transpose t mT")
+def transpose(c: Call, x: Value, dim0: int = -2, dim1: int = -1) -> Value:
+    return c.swap(x, dim0, dim1) if x.rank > 1 else x
+
+
+@converts("numpy_T")
+def reverse_axes(c: Call, x: Value) -> Value:
+    return c.transpose(x, range(x.rank)[::-1])
+
+
+@converts("movedim moveaxis")
+def move_axes(
+    c: Call, x: Value, source: int | Sequence[int], destination: int | Sequence[int]
+) -> Value:
+    old, new = (
+        [positive_axis(axis, x.rank) for axis in ([axes] if isinstance(axes, int) else axes)]
+        for axes in (source, destination)
+    )
+    order = [axis for axis in range(x.rank) if axis not in old]
+    for place, axis in sorted(zip(new, old, strict=True)):
+        order.insert(place, axis)
+    return c.transpose(x, order)
+
+
+@converts("expand broadcast_to")
+def expand(c: Call, x: Value, size: Sizes) -> Value:
+    return c.add(Expand(()), x, shape=[1 if n == -1 else n for n in size])
+
+
+@converts("expand_as")
+def expand_as(c: Call, x: Value, other: Value) -> Value:
+    return expand(c, x, c.sizes(other))
+
+
+@converts("repeat")
+def repeat(c: Call, x: Value, repeats: Sizes) -> Value:
+    return recipes.tile(c, c.unsqueeze(x, *range(len(repeats) - x.rank)), repeats)
+
+
+@converts("tile")
+def tile(c: Call, x: Value, dims: Sizes) -> Value:
+    return repeat(c, x, [*[1] * (x.rank - len(dims)), *dims])
+
+
+@converts("repeat_interleave")
+def repeat_each(c: Call, self: Value, repeats: Number, dim: int | None) -> Value:
+    if isinstance(repeats, Value) and repeats.rank:
+        raise UnsupportedError("its repeats are a tensor")
+    x = c.flatten(self) if dim is None else self
+    axis = positive_axis(dim or 0, x.rank)
+    return recipes.tile(c, x, [repeats if a == axis else 1 for a in range(x.rank)], True)
+
+
+@converts("cat concat concatenate")
+def concatenate(c: Call, tensors: Sequence[Value], dim: int) -> Value:
+    parts = [c.cast(x, c.dtype) for x in tensors if x.rank == c.traced.ndim]  # [0] joins anything
+    return c.add(Concat(dim), *parts)
+
+
+@converts("stack")
+def stack(c: Call, tensors: Sequence[Value], dim: int) -> Value:
+    return concatenate(c, [c.unsqueeze(x, dim) for x in tensors], dim)
+
+
+@converts("split split_with_sizes unsafe_split chunk unsafe_chunk")
+def split(
+    c: Call,
+    x: Value,
+    dim: int,
+    split_size: Number | Sizes = 0,
+    split_sizes: Sizes = (),
+    chunks: int = 0,
+) -> Result:
+    lengths = c.ceil_divide(c.size(x, dim), chunks) if chunks else split_sizes or split_size
+    parts = len(c.node.meta["val"])
+    return recipes.split(c, x, dim, lengths if isinstance(lengths, Sequence) else [lengths] * parts)
+
+
+@converts("unbind")
+def unbind(c: Call, x: Value, dim: int) -> Result:
+    return [select(c, x, dim, index) for index in range(len(c.node.meta["val"]))]
+
+
+@converts("slice")
+def slice_(
+    c: Call, x: Value, dim: int, start: Number | None, end: Number | None, step: Number
+) -> Value:
+    if not start and end in (None, END) and step == 1:
+        return x
+    return c.slice(x, dim, start or 0, END if end is None else end, step)
+
+
+@converts("narrow")
+def narrow(c: Call, x: Value, dim: int, start: Number, length: Number) -> Value:
+    return c.slice(c.slice(x, dim, start), dim, 0, length)
+
+
+@converts("select index_select")
+def select(c: Call, x: Value, dim: int, index: Number) -> Value:
+    indices = c.cast(index, "int64")
+    return recipes.gather(
+        c, x, dim, indices if c.operator != "index_select" else c.flatten(indices)
+    )
+
+
+@converts("embedding")
+def embedding(c: Call, weight: Value, indices: Value) -> Value:
+    return recipes.gather(c, weight, 0, indices)
+
+
+@converts("index _unsafe_index")
+def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    given = [(axis, i) for axis, i in enumerate(indices) if i is not None]
+    (first, flat), (last, _) = given[0], given[-1]
+    if last - first >= len(given) or any(i.dtype in ("bool", "uint8") for _, i in given):
+        raise UnsupportedError("it indexes by a mask, or along axes that are not neighbours")
+    for axis, i in given[1:]:
+        size = c.size(x, axis)
+        offset = c.apply("modulo", c.cast(i, "int64"), size)
+        flat = c.apply("add", c.apply("multiply", c.cast(flat, "int64"), size), offset)
+    return recipes.gather(c, c.add(Flatten(first, last + 1), x), first, flat)
+
+
+@converts("flip")
+def flip(c: Call, x: Value, dims: Sequence[int]) -> Value:
+    for axis in dims:
+        x = c.slice(x, axis, -1, -END, -1)
+    return x
+
+
+@converts("roll")
+def roll(c: Call, x: Value, shifts: Sizes, dims: Sequence[int]) -> Value:
+    if not dims:
+        return c.reshape_like(roll(c, c.flatten(x), shifts, [0]), x)
+    for shift, axis in zip(shifts, dims, strict=True):
+        cut = c.apply("modulo", c.apply("negate", shift), c.size(x, axis))
+        x = c.add(Concat(axis), c.slice(x, axis, cut), c.slice(x, axis, 0, cut))
+    return x
+
+
+@converts("pad constant_pad_nd reflection_padNd replication_padNd")
+def padded(
+    c: Call,
+    x: Value,
+    pad: Sizes = (),
+    padding: Sizes = (),
+    mode: str = "",
+    value: Number | None = 0,
+) -> Value:
+    pads = [*pad, *padding]  # the last axis comes first
+    pads += [0] * (2 * x.rank - len(pads))
+    kind = next(ours for start, ours in PAD_MODES.items() if (mode or c.operator).startswith(start))
+    return c.add(Pad((), (), kind), x, begin=pads[-2::-2], end=pads[::-2], value=[value or 0])
+
+
+@converts("pixel_shuffle pixel_unshuffle")
+def shuffle_pixels(c: Call, x: Value, upscale_factor: int = 0, downscale_factor: int = 0) -> Value:
+    recipe = recipes.depth_to_space if upscale_factor else recipes.space_to_depth
+    images = c.add(Flatten(0, x.rank - 3), x)
+    y = recipe(c, images, upscale_factor or downscale_factor, channels_first=True)
+    return c.reshape(y, [*c.sizes(x)[:-3], *c.sizes(y)[1:]])
+
+
+@converts("channel_shuffle")
+def shuffle_channels(c: Call, x: Value, groups: int) -> Value:
+    batch, channels, *space = c.sizes(x)
+    grouped = c.reshape(x, [batch, groups, c.apply("divide", channels, groups), *space])
+    return c.add(Flatten(1, 3), c.swap(grouped, 1, 2))
+
+
+@converts("slice_scatter")
+def replace_slice(
+    c: Call, x: Value, src: Value, dim: int, start: Number | None, end: Number | None, step: Number
+) -> Value:
+    if known(step, "step") != 1:
+        raise UnsupportedError("it assigns to a slice with a step")
+    if not start and end in (None, END):
+        return src
+    before = c.slice(x, dim, 0, start or 0)
+    after = c.slice(x, dim, c.apply("add", c.size(before, dim), c.size(src, dim)))
+    parts = [part for part in (before, c.cast(src, x.dtype), after) if part.shape[dim]]
+    return c.add(Concat(dim), *parts) if parts else x
+
+
+@converts("select_scatter")
+def replace_index(c: Call, x: Value, src: Value, dim: int, index: Number) -> Value:
+    return replace_slice(c, x, c.unsqueeze(src, dim), dim, index, 0, 1)
+
+
+def _fill(c: Call, given: Number | None) -> Number:
+    return int("ones" in c.operator) if given is None else given
+
+
+@converts("zeros ones full empty new_zeros new_ones new_full new_empty")
+def filled(c: Call, size: Sizes, fill_value: Number | None = None) -> Value:
+    return c.full(size, _fill(c, fill_value), c.dtype)
+
+
+@converts("zeros_like ones_like full_like empty_like zero fill copy")
+def filled_like(
+    c: Call,
+    x: Value,
+    fill_value: Number | None = None,
+    value: Number | None = None,
+    src: Value | None = None,
+) -> Value:
+    return filled(c, c.sizes(x), src or value or fill_value)
+
+
+@converts("scalar_tensor")
+def scalar(c: Call, x: Number) -> Value:
+    return c.cast(x, c.dtype)
+
+
+@converts("arange")
+def number_range(c: Call, end: Number, start: Number = 0, step: Number = 1) -> Value:
+    exact = "float64" if c.dtype in FLOATS else "int64"
+    return c.add(Range(), *(c.cast(number, exact) for number in (start, end, step)))

@@ -1,0 +1,124 @@
+"""The walk over an exported graph."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from stridewise.dtypes import Array, numpy_dtype
+from stridewise.errors import UnsupportedError
+from stridewise.formats.from_torch.call import CONVERTERS, Call, dtype_name, dtype_of
+from stridewise.formats.refusals import Refusals
+from stridewise.graph import FREE, Builder, Shape, Value
+from stridewise.graph.rules import shapes_agree
+
+REFUSED = object()
+"""Stands for the result of a node that is refused, or that follows one."""
+
+
+def shape_of(tensor: torch.Tensor) -> Shape:
+    return tuple(FREE if _is_free(size) else int(size) for size in tensor.shape)
+
+
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def snapshot(tensor: torch.Tensor) -> Array:
+    dtype = dtype_name(tensor.dtype)
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise UnsupportedError("a weight is sparse, or is on the meta device and holds no data")
+    dense = tensor.detach().cpu().contiguous()
+    bits = dense.view(torch.int16) if dtype == "bfloat16" else dense
+    return bits.numpy().view(numpy_dtype(dtype)).copy()
+
+
+def operator_name(node: fx.Node) -> str:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:  # Python's arithmetic on sizes, or an operator of higher order
+        return str(getattr(node.target, "__name__", node.target)).rstrip("_")
+    return str(schema.name).removeprefix("aten::").removeprefix("__").rstrip("_")
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """A node's arguments by the names in its schema, defaults included. The first is also `x`."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return dict(zip(("x", "other"), node.args, strict=False), operands=node.args)
+    named = {a.name: a.default_value for a in schema.arguments}
+    named.update(zip(list(named), node.args, strict=False), **node.kwargs)
+    return {"x": next(iter(named.values()), None), **named}
+
+
+def _layer(node: fx.Node) -> str:
+    """The path of the module that a node comes from, with the node's name unless it is a leaf."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path, kind = stack[-1] if stack else ("", "")
+    if not path or path.startswith("_empty"):
+        return node.name
+    return str(path) if str(kind).startswith("torch.nn.") else f"{path}.{node.name}"
+
+
+def _needed(graph: fx.Graph) -> set[fx.Node]:
+    needed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return needed
+
+
+class Walk:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.refusals = Refusals()
+
+    def module(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """What the graph returns, given what its placeholders stand for."""
+        graph, needed = module.graph, _needed(module.graph)
+        results: dict[fx.Node, Any] = {}
+        for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+            is_weight = isinstance(given, torch.Tensor) and node in needed
+            results[node] = self.builder.constant(snapshot(given)) if is_weight else given
+        for node in graph.nodes:
+            if node in needed and node.op == "get_attr":
+                results[node] = getattr(module, node.target)
+            elif node in needed and node.op == "call_function":
+                results[node] = self._node(node, results)
+        return fx.node.map_arg(graph.output_node().args[0], results.__getitem__)
+
+    def _node(self, node: fx.Node, results: dict[fx.Node, Any]) -> Any:
+        name, layer = operator_name(node), _layer(node)
+        if name == "wrap_with_set_grad_enabled":
+            _, body, *inputs = fx.node.map_arg(node.args, results.__getitem__)
+            return self.module(body, inputs)
+        if name == "wrap_with_autocast" and not node.args[2]:
+            body, *inputs = fx.node.map_arg(node.args[4:], results.__getitem__)
+            return self.module(body, inputs)
+        if name not in CONVERTERS and node.target is not operator.getitem:
+            self.refusals.add(name, layer)
+            return REFUSED
+        if any(results[source] is REFUSED for source in node.all_input_nodes):
+            return REFUSED
+        arguments = dict(fx.node.map_arg(named_arguments(node), results.__getitem__))
+        call = Call(self.builder, layer, name, node)
+        try:
+            is_item = node.target is operator.getitem
+            result = arguments["x"][arguments["other"]] if is_item else call.convert(arguments)
+            return _as_traced(call, result)
+        except UnsupportedError as reason:
+            self.refusals.add(name, layer, reason)
+            return REFUSED
+
+
+def _as_traced(call: Call, result: Any) -> Any:
+    """The result with the element type that PyTorch gave it, if it has PyTorch's shape."""
+    if result is None:
+        raise UnsupportedError("it takes a result that only training has a use for")
+    if not isinstance(result, Value) or call.traced is None:
+        return result
+    is_tensor = isinstance(call.traced, torch.Tensor)
+    if not shapes_agree(result.shape, shape_of(call.traced) if is_tensor else ()):
+        raise UnsupportedError("it is not supported with these arguments")
+    return call.cast(result, dtype_of(call.traced))

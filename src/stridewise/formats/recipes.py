@@ -1,0 +1,192 @@
+"""Operators that ONNX and PyTorch share, composed from the graph's own."""
+
+from collections.abc import Sequence
+
+from stridewise.dtypes import FLOATS
+from stridewise.formats.composer import Composer, Number, Numbers
+from stridewise.graph import (
+    END,
+    Expand,
+    Flatten,
+    Gather,
+    GroupNorm,
+    LayerNorm,
+    MatMul,
+    Value,
+)
+from stridewise.graph.rules import HALVES, positive_axis, require
+
+
+def widen(c: Composer, x: Value) -> Value:
+    """Half-width floats as float32, for a recipe whose middle would overflow them."""
+    return c.cast(x, "float32") if x.dtype in HALVES else x
+
+
+def affine(c: Composer, x: Value, scale: Value | None, bias: Value | None) -> Value:
+    for function, term in (("multiply", scale), ("add", bias)):
+        if term is not None:
+            x = c.apply(function, x, c.cast(term, x.dtype))
+    return x
+
+
+def batch_norm(
+    c: Composer,
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    epsilon: float,
+) -> Value:
+    exact = "float64" if x.dtype == "float64" or variance.data is not None else "float32"
+    deviation = c.apply("sqrt", c.apply("add", c.cast(variance, exact), epsilon))
+    factor = c.apply("divide", c.cast(scale or 1, exact), deviation)
+    shift = c.apply("multiply", c.cast(mean, exact), factor)
+    shift = c.apply("subtract", c.cast(bias or 0, exact), shift)
+    return affine(c, x, c.along_channels(factor, x), c.along_channels(shift, x))
+
+
+def group_norm(
+    c: Composer, x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float
+) -> Value:
+    terms = (
+        c.full([c.size(x, 1)], default, x.dtype) if term is None else c.cast(term, x.dtype)
+        for term, default in ((scale, 1), (bias, 0))
+    )
+    return c.add(GroupNorm(groups, epsilon), x, *terms)
+
+
+def layer_norm(
+    c: Composer, x: Value, axes: Sequence[int], scale: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    """The result, the mean, and the reciprocal of the deviation."""
+    y = affine(c, c.add(LayerNorm(tuple(axes), eps), x), scale, bias)
+    mean, variance = moments(c, widen(c, x), axes)
+    return y, mean, reciprocal_root(c, c.apply("add", variance, eps))
+
+
+def rms_norm(c: Composer, x: Value, axes: Sequence[int], scale: Value | None, eps: float) -> Value:
+    wide = widen(c, x)
+    power = c.reduce("mean", c.apply("multiply", wide, wide), axes)
+    y = c.apply("multiply", wide, reciprocal_root(c, c.apply("add", power, eps)))
+    return affine(c, c.cast(y, x.dtype), scale, None)
+
+
+def reciprocal_root(c: Composer, x: Value) -> Value:
+    return c.apply("reciprocal", c.apply("sqrt", x))
+
+
+def moments(c: Composer, x: Value, axes: Numbers) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = c.reduce("mean", x, axes)
+    centered = c.apply("subtract", x, mean)
+    return mean, c.reduce("mean", c.apply("multiply", centered, centered), axes)
+
+
+def vector_norm(c: Composer, x: Value, order: float, axes: Numbers) -> Value:
+    if order == 1:
+        return c.reduce("sum", c.apply("abs", x), axes)
+    if abs(order) == float("inf"):
+        return c.reduce("max" if order > 0 else "min", c.apply("abs", x), axes)
+    wide = widen(c, x) if x.dtype in FLOATS else c.cast(x, "float64")
+    if order == 2:
+        y = c.apply("sqrt", c.reduce("sum", c.apply("multiply", wide, wide), axes))
+    else:
+        powers = c.apply("power", c.apply("abs", wide), order)
+        y = c.apply("power", c.reduce("sum", powers, axes), 1 / order)
+    return c.cast(y, x.dtype)
+
+
+def log_sum_exp(c: Composer, x: Value, axes: Numbers) -> Value:
+    top = c.reduce("max", x, axes)
+    top = c.apply("where", c.apply("less", c.apply("abs", top), float("inf")), top, 0)
+    total = c.reduce("sum", c.apply("exp", c.apply("subtract", x, top)), axes)
+    return c.apply("add", c.apply("log", total), top)
+
+
+def power(c: Composer, x: Value, exponent: Number) -> Value:
+    """With the common exponents as plain arithmetic, which is both faster and exact."""
+    exponent = c.cast(exponent, x.dtype)
+    number = None if exponent.data is None or exponent.rank else float(exponent.data)
+    if number in (2, 3):
+        square = c.apply("multiply", x, x)
+        return square if number == 2 else c.apply("multiply", square, x)
+    if number in (0.5, -0.5):
+        return c.apply("sqrt", x) if number > 0 else reciprocal_root(c, x)
+    return c.apply("power", x, exponent)
+
+
+def clip(c: Composer, x: Value, low: Number | None, high: Number | None) -> Value:
+    if low is not None and high is not None:
+        return c.apply("clip", x, low, high)
+    if low is not None:
+        return c.apply("maximum", x, low)
+    return x if high is None else c.apply("minimum", x, high)
+
+
+def scaled_elu(c: Composer, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    """scale * x where x is positive, and scale * alpha * (exp(input_scale * x) - 1) elsewhere."""
+    if input_scale == 1:
+        return c.apply("multiply", c.apply("elu", x, alpha), scale)
+    decay = c.apply("subtract", c.apply("exp", c.apply("multiply", x, input_scale)), 1)
+    y = c.apply("where", c.apply("less", x, 0), c.apply("multiply", decay, alpha), x)
+    return c.apply("multiply", y, scale)
+
+
+def matmul(c: Composer, a: Value, b: Value) -> Value:
+    """As NumPy's, vectors included."""
+    rows = c.unsqueeze(a, 0) if a.rank == 1 else a
+    columns = c.unsqueeze(b, 1) if b.rank == 1 else b
+    added = [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1]
+    return c.squeeze(c.add(MatMul(), rows, columns), *added)
+
+
+def tile(c: Composer, x: Value, repeats: Sequence[Number], interleaved: bool = False) -> Value:
+    """Repeats each axis as a whole, or else each of its elements."""
+    require(len(repeats) == x.rank, f"expected a number of repeats for each of {x.rank} axes")
+    for axis, times in enumerate(repeats):
+        if times == 1:
+            continue
+        wanted: list[Number] = [1] * (x.rank + 1)
+        wanted[axis + interleaved] = times
+        x = c.add(Expand(()), c.unsqueeze(x, axis + interleaved), shape=wanted)
+        x = c.add(Flatten(axis, axis + 2), x)
+    return x
+
+
+def split(c: Composer, x: Value, axis: int, lengths: Sequence[Number]) -> list[Value]:
+    parts, start = [], c.constant(0, "int64")
+    for length in lengths:
+        end = c.apply("add", start, length)
+        parts.append(c.slice(x, axis, start, end))
+        start = end
+    return parts
+
+
+def depth_to_space(c: Composer, x: Value, block: int, channels_first: bool) -> Value:
+    """`channels_first` is ONNX's mode CRD and PyTorch's pixel shuffle; the other is DCR."""
+    require(block > 0, f"the block size is {block}")
+    n, depth, height, width = c.sizes(x)
+    channels = c.apply("divide", depth, block * block)
+    inner = [channels, block, block] if channels_first else [block, block, channels]
+    x = c.reshape(x, [n, *inner, height, width])
+    x = c.transpose(x, (0, 1, 4, 2, 5, 3) if channels_first else (0, 3, 4, 1, 5, 2))
+    return c.add(Flatten(2, 4), c.add(Flatten(4, 6), x))
+
+
+def space_to_depth(c: Composer, x: Value, block: int, channels_first: bool) -> Value:
+    require(block > 0, f"the block size is {block}")
+    n, channels, height, width = c.sizes(x)
+    rows, columns = (c.apply("divide", size, block) for size in (height, width))
+    x = c.reshape(x, [n, channels, rows, block, columns, block])
+    x = c.transpose(x, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
+    return c.add(Flatten(1, 4), x)
+
+
+def gather(c: Composer, x: Value, axis: int, indices: Value) -> Value:
+    """With a single constant index as a slice, which moves no data."""
+    axis = positive_axis(axis, x.rank)
+    if indices.data is None or indices.rank or indices.dtype not in ("int32", "int64"):
+        return c.add(Gather(axis), x, indices)
+    index = int(indices.data)
+    return c.squeeze(c.slice(x, axis, index, index + 1 or END), axis)

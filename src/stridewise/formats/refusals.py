@@ -1,0 +1,33 @@
+"""Gathering everything in a model that cannot run, to say it all in one error."""
+
+import re
+
+from stridewise.errors import UnsupportedError
+from stridewise.graph.rules import quoted
+
+TRAINING = "it is in training mode; call eval() on the module first"
+QUANTIZED = (
+    " The model is quantised. Use the float model that it was made from;"
+    ' precision="bfloat16" is the way to trade accuracy for speed.'
+)
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, operator: str, node: str, reason: UnsupportedError | str = "") -> None:
+        said = str(reason).removeprefix(f"layer {quoted(node)}: ").rstrip(".")
+        self._nodes.setdefault((quoted(operator)[1:-1], said), []).append(node)
+
+    def raise_if_any(self) -> None:
+        if not self._nodes:
+            return
+        entries = []
+        for (operator, reason), nodes in self._nodes.items():
+            more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+            entries.append(f"{operator} (node {quoted(nodes[0])}{more}{reason and ': '}{reason})")
+        subject = "1 operator" if len(entries) == 1 else f"{len(entries)} operators"
+        quantized = any(re.search("[Qq]uantize|QLinear|Integer$", name) for name, _ in self._nodes)
+        advice = QUANTIZED if quantized else ""
+        raise UnsupportedError(f"{subject} cannot run: {', '.join(entries)}.{advice}")

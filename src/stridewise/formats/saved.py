@@ -1,0 +1,155 @@
+"""Stridewise's own file: safetensors, with the graph as JSON in its metadata.
+
+Values are numbered: the inputs, then the constants, then the nodes' results. Loading runs no code
+from the file, and rebuilds the graph through the same checks as any other model.
+"""
+
+import json
+import os
+import secrets
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from stridewise import graph as ir
+from stridewise.dtypes import Array
+from stridewise.errors import InputError, ModelError, ResourceError
+from stridewise.formats import tensor_file
+from stridewise.formats.files import blaming, mapped
+from stridewise.formats.imported import Imported, Port, nest
+from stridewise.graph import FREE, Builder, Operator, Value
+from stridewise.graph.rules import quoted, require
+
+VERSION = 1
+METADATA_KEY = "stridewise"
+OPERATORS: dict[str, type[Operator]] = {
+    name: member
+    for name, member in vars(ir).items()
+    if isinstance(member, type) and issubclass(member, Operator)
+}
+
+
+def write(imported: Imported, path: str | os.PathLike[str]) -> None:
+    """Replaces the file in one step, so that a save that fails leaves the old one whole."""
+    content, target = to_bytes(imported), Path(path)
+    draft = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        raise InputError(f"cannot write {quoted(target)}: {error.strerror}") from None
+    except OSError as error:
+        raise ResourceError(f"cannot write {quoted(target)}: {error.strerror}") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def read(path: str | os.PathLike[str]) -> Imported:
+    """The model in a file, with its weights mapped and not copied."""
+    with blaming(path):
+        return from_bytes(memoryview(mapped(path)))
+
+
+def to_bytes(imported: Imported) -> bytes:
+    graph = imported.graph
+    used = [x for node in graph.nodes for x in (*node.inputs, *node.late.values())]
+    constants = {x: x.data for x in (*used, *graph.outputs) if x.data is not None}
+    values = (*graph.inputs, *constants, *(node.output for node in graph.nodes))
+    number = {value: i for i, value in enumerate(values)}
+    description = {
+        "version": VERSION,
+        "inputs": [asdict(port) for port in imported.inputs],
+        "outputs": [asdict(port) for port in imported.outputs],
+        "structure": imported.structure,
+        "constants": [x.shape for x in constants],
+        "nodes": [
+            {
+                "operator": type(node.op).__name__,
+                "attributes": vars(node.op),
+                "inputs": [number[x] for x in node.inputs],
+                "late": {name: number[x] for name, x in node.late.items()},
+                "layers": node.layers,
+            }
+            for node in graph.nodes
+        ],
+        "results": [number[x] for x in graph.outputs],
+    }
+    tensors = {str(i): _without_repeats(data) for i, data in enumerate(constants.values())}
+    return tensor_file.encode(tensors, {METADATA_KEY: json.dumps(description)})
+
+
+def from_bytes(content: bytes | memoryview) -> Imported:
+    """The model in a file's content, with its weights as views of that."""
+    tensors, metadata = tensor_file.decode(content)
+    require(
+        METADATA_KEY in metadata,
+        "it holds weights but no graph. Load them into their nn.Module, and compile that.",
+    )
+    try:
+        return _rebuild(json.loads(metadata[METADATA_KEY]), tensors)
+    except tensor_file.SIGNS_OF_DAMAGE as error:
+        raise ModelError("its graph is damaged") from error
+
+
+def _without_repeats(data: Array) -> Array:
+    """A broadcast array, with size 1 along the axes that it is broadcast over."""
+    return data[(*(slice(None if stride else 1) for stride in data.strides), ...)]
+
+
+def _rebuild(description: dict[str, Any], tensors: dict[str, Array]) -> Imported:
+    if (version := _typed(description["version"], int)) != VERSION:
+        raise ModelError(
+            f"its format version is {version}, and this release reads {VERSION}. "
+            "Upgrade Stridewise."
+        )
+    builder = Builder()
+    inputs, outputs = (tuple(map(_port, description[side])) for side in ("inputs", "outputs"))
+    values: list[Value] = []
+    for port in inputs:
+        shape = tuple(FREE if isinstance(size, str) else size for size in port.shape)
+        values.append(builder.input(port.name, port.dtype, shape))
+    for i, shape in enumerate(description["constants"]):
+        data = tensors[str(i)]
+        values.append(
+            builder.constant(data if list(data.shape) == shape else np.broadcast_to(data, shape))
+        )
+    for node in description["nodes"]:
+        kind = OPERATORS[node["operator"]]
+        op = kind(**{k: _typed(v, _field_types(kind)[k]) for k, v in node["attributes"].items()})
+        late = {name: values[i] for name, i in node["late"].items()}
+        require(late.keys() <= _field_types(kind).keys(), "its graph is damaged")
+        layers = _typed(node["layers"], tuple[str, ...])
+        values.append(
+            builder.add(op, *(values[i] for i in node["inputs"]), layer=layers, late=late)
+        )
+    graph = builder.finish(*(values[i] for i in description["results"]))
+    require(len(outputs) == len(graph.outputs), "its graph is damaged")
+    nest(description["structure"], outputs)
+    return Imported(graph, inputs, outputs, description["structure"])
+
+
+def _port(entry: dict[str, Any]) -> Port:
+    shape = tuple(size if isinstance(size, str) else _typed(size, int) for size in entry["shape"])
+    require(all(isinstance(size, str) or size >= 0 for size in shape), "a size is negative")
+    return Port(_typed(entry["name"], str), _typed(entry["dtype"], str), shape)
+
+
+@cache
+def _field_types(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
+
+
+def _typed(item: Any, kind: Any) -> Any:
+    """An item of JSON as the given type. Raises `TypeError` if it is not one."""
+    if get_origin(kind) is tuple and isinstance(item, list):
+        return tuple(_typed(part, get_args(kind)[0]) for part in item)
+    if type(item) is kind or (kind is float and isinstance(item, int)):
+        return item
+    raise TypeError(f"expected {kind}")

@@ -1,0 +1,62 @@
+"""The safetensors container. The library's NumPy reader copies, so reading is done here."""
+
+import json
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from stridewise.dtypes import ITEM_BYTES, Array, numpy_dtype
+from stridewise.errors import ModelError
+from stridewise.graph.rules import quoted, require
+
+_PREFIXES = {"bfloat": "BF", "float": "F", "int": "I", "uint": "U"}
+DTYPES = {"BOOL": "bool"} | {
+    short + name.removeprefix(long): name
+    for name in ITEM_BYTES
+    for long, short in _PREFIXES.items()
+    if name.startswith(long)
+}
+MAX_HEADER_BYTES = 100_000_000  # as in the library
+SIGNS_OF_DAMAGE = (
+    ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+)  # fmt: skip
+"""What comes of using JSON that is not shaped as it should be."""
+
+
+def looks_like(content: bytes | memoryview) -> bool:
+    return content[4:9] == b"\0\0\0\0{"
+
+
+def encode(tensors: Mapping[str, Array], metadata: dict[str, str]) -> bytes:
+    from safetensors.numpy import save
+
+    # The library writes an array's memory as it lies, whatever its strides.
+    dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    return save(dense, metadata)
+
+
+def decode(content: bytes | memoryview) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The tensors, as views of the content, and the metadata."""
+    require(looks_like(content), "it is not a file that Model.save wrote. Try compile().")
+    start = 8 + int.from_bytes(content[:8], "little")
+    require(start <= MAX_HEADER_BYTES, f"its header has more than {MAX_HEADER_BYTES} bytes")
+    require(start <= len(content), "it is truncated")
+    try:
+        header = json.loads(bytes(content[8:start]))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        data = np.frombuffer(content, np.uint8)[start:]
+        return {name: _view(data, name, **entry) for name, entry in header.items()}, metadata
+    except SIGNS_OF_DAMAGE as error:
+        raise ModelError("its header is damaged") from error
+
+
+def _view(data: Array, name: str, dtype: str, shape: list[int], data_offsets: list[int]) -> Array:
+    begin, end = data_offsets
+    require(0 <= begin <= end <= len(data), "it is truncated")
+    fits = all(type(size) is int and size >= 0 for size in shape)
+    if not fits or end - begin != prod(shape) * ITEM_BYTES[DTYPES[dtype]]:
+        raise ModelError(f"the size of the weight {quoted(name)} disagrees with its shape")
+    view = data[begin:end].view(numpy_dtype(DTYPES[dtype])).reshape(shape)
+    return view if view.flags.aligned else view.copy()
