@@ -139,7 +139,7 @@ def gelu_tanh(x: Vector) -> Vector:
 
 
 def gelu(x: Vector) -> Vector:
-    """Error 5e-7 max(1, x)."""
+    """Error 7e-7 max(1, x)."""
     _require_float32(x, "GELU")
     distance = abs(x).at_most(1000)
     odds = polynomial(distance, _NORMAL_TAIL)

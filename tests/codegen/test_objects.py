@@ -1,0 +1,138 @@
+"""Object code: it calls nothing outside itself, on any target, and a damaged copy is never run."""
+
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import build, check, noise
+from random_graphs import random_graph
+from stridewise import passes
+from stridewise.codegen import Routine, Target, jit
+from stridewise.codegen.target import INSTRUCTION_SETS
+from stridewise.dtypes import ITEM_BYTES
+from stridewise.graph import FUNCTIONS, Cast, Elementwise, Pool, Random, Reduce, Softmax
+from stridewise.kernels.maps import StraightMap
+from stridewise.lowering import Compiler
+from stridewise.lowering.views import new_view, row_major
+from stridewise.runtime import Executor
+from stridewise.runtime.loop import TaskLoop
+
+needs_elf = pytest.mark.skipif(sys.platform == "darwin", reason="reads ELF symbol tables")
+SYMBOL_TABLE = 2
+
+
+def undefined_symbols(code):
+    """Of a 64-bit little-endian ELF object."""
+    start, entry_size, count = struct.unpack_from("<Q10xHH", code, 0x28)
+    sections = [
+        struct.unpack_from("<4xI16xQQI", code, start + n * entry_size) for n in range(count)
+    ]
+    ((_, offset, size, link),) = (each for each in sections if each[0] == SYMBOL_TABLE)
+    names = code[sections[link][1] :]
+    symbols = struct.iter_unpack("<I2xH16x", code[offset : offset + size])
+    return [names[at : names.index(0, at)].decode() for at, home in symbols if at and not home]
+
+
+def assert_self_contained(routines):
+    assert routines
+    for routine in routines:
+        assert undefined_symbols(jit.object_code(routine)) == [], routine
+
+
+def routines_for(graphs, isa, monkeypatch):
+    """Lower for a CPU that may not be this one, and so load and run nothing."""
+    found = {Routine(TaskLoop(), (), isa): 0}
+    monkeypatch.setattr(jit, "address_of", lambda routine: found.setdefault(routine, 0))
+    monkeypatch.setattr(Executor, "run", lambda *arguments: None)
+    for graph in graphs:
+        graph = passes.specialize(passes.simplify(graph), [x.shape for x in graph.inputs])
+        strides = (
+            [new_view(x.dtype, x.shape, row_major(x.rank)).strides for x in values]
+            for values in (graph.inputs, graph.outputs)
+        )
+        Compiler(target=Target(isa), persist=False).lower(graph, *strides)
+    return list(found)
+
+
+def every_function(dtype):
+    """One long chain, which compiles much sooner than a kernel for each."""
+
+    def chain(b, x, y):
+        for name, function in FUNCTIONS.items():
+            refused = dtype == "float64" and name in ("erf", "gelu")
+            if dtype in function.dtypes and name != "where" and not refused:
+                z = b.add(Elementwise(name), *(x, y, y)[: function.arity])
+                x = b.add(Elementwise("where"), z, x, y) if function.is_test else z
+        return x
+
+    return build(chain, [noise(37, dtype=dtype)] * 2)
+
+
+def every_cast(b, x):
+    for dtype in ITEM_BYTES:
+        x = b.add(Elementwise("sqrt"), b.add(Cast("float32"), b.add(Cast(dtype), x)))
+    return x
+
+
+@needs_elf
+def test_the_reader_sees_a_call_to_a_library(monkeypatch):
+    def emit(self, k):
+        k.scratch.store(k.scratch.load(lanes=1).intrinsic("sin"))
+
+    monkeypatch.setattr(StraightMap, "emit", emit)
+    routine = Routine(StraightMap(None), (), INSTRUCTION_SETS[0])
+    assert undefined_symbols(jit.object_code(routine)) == ["sinf"]
+
+
+@needs_elf
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+def test_no_target_needs_a_library(isa, monkeypatch):
+    image = noise(2, 21, 9, 37, dtype="float16")
+    operators = (
+        Pool("max", (3, 3), (2, 2), (1, 1), (1, 1), (1, 1)),
+        Softmax(1),
+        Reduce("mean", (3,)),
+    )
+    graphs = [
+        *map(every_function, ("float16", "float64", "int64")),
+        *(build(op, [image]) for op in operators),
+        build(every_cast, [noise(37)]),
+        build(Random("normal", (99,), "bfloat16", 0), []),
+        *(random_graph(seed)[0] for seed in range(2)),
+    ]
+    assert_self_contained(routines_for(graphs, isa, monkeypatch))
+
+
+@needs_elf
+@pytest.mark.long
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+def test_no_random_graph_needs_a_library(isa, monkeypatch):
+    graphs = [random_graph(seed)[0] for seed in range(2, 40)]
+    assert_self_contained(routines_for(graphs, isa, monkeypatch))
+
+
+@needs_elf
+def test_what_this_process_has_loaded_needs_no_library():
+    check(Softmax(0), noise(5))
+    assert_self_contained(jit.loaded_routines()[-20:])
+
+
+def test_a_damaged_object_is_rebuilt(tmp_path):
+    def run():
+        script = (
+            "from harness import *; from stridewise.graph import *; check(Softmax(0), noise(9))"
+        )
+        environment = {**os.environ, "STRIDEWISE_CACHE": str(tmp_path)}
+        tests = Path(__file__).parents[1]
+        subprocess.run([sys.executable, "-c", script], cwd=tests, env=environment, check=True)
+        return {path: path.read_bytes() for path in sorted((tmp_path / "code").iterdir())}
+
+    sound = run()
+    (truncated, first), (overwritten, second), *_ = sound.items()
+    truncated.write_bytes(first[: len(first) // 2])
+    overwritten.write_bytes(second[:200] + bytes(100) + second[300:])
+    assert run() == sound
