@@ -38,7 +38,7 @@ def prepare(
     wanted: tuple[int, ...] | None,
     *signature: tuple[Any, ...],
 ) -> Prepared:
-    """The program for the `wanted` outputs, or for all. Each input is the fields of an `Operand`."""
+    """The program for the `wanted` outputs or all, given the fields of each input's `Operand`."""
     operands = [Operand(*fields) for fields in signature]
     check(imported.inputs, operands)
     graph = imported.graph

@@ -39,7 +39,8 @@ def check_destination(path: Path, output_count: int) -> None:
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
-        np.save(path, *map(_portable, outputs.values()))
+        (array,) = outputs.values()
+        np.save(path, _portable(array))
         return
     # `np.savez` would take an output called "file" for its own argument, and keep any slashes.
     with zipfile.ZipFile(path, "w") as archive:

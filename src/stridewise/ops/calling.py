@@ -1,4 +1,4 @@
-"""An operator runs as a tiny model whose weights are inputs, and which is kept for the next call."""
+"""An operator runs as a tiny model, kept for the next call, whose weights are inputs."""
 
 from __future__ import annotations
 

@@ -1,0 +1,70 @@
+"""Holds the manual to the package.
+
+A documented signature is code such as `sw.load(path)` at the start of a heading or a table row.
+"""
+
+import inspect
+import re
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+import stridewise as sw
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def documented_signatures():
+    for page in PAGES:
+        pattern = r"^(?:#+|\|) `sw\.([\w.{},]+)(\(.*?\))`"
+        for name, parameters in re.findall(pattern, page.read_text(), re.MULTILINE):
+            for rank in "123" if "{1,2,3}" in name else "-":
+                yield name.replace("{1,2,3}", rank), parameters
+
+
+SIGNATURES = dict(documented_signatures())
+
+
+def bare_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    kept = [item.replace(annotation=item.empty) for item in parameters if item.name != "self"]
+    return str(inspect.Signature(kept)).replace("'", '"')
+
+
+def public_callables():
+    homes = {"": sw, "ops.": sw.ops, "plan.": sw.plan}
+    for prefix, home in homes.items():
+        for name in home.__all__:
+            member = getattr(home, name)
+            if not inspect.isclass(member):
+                yield from [prefix + name] * callable(member)
+            elif not issubclass(member, Exception):
+                for method, function in vars(member).items():
+                    if inspect.isfunction(function) and not method.startswith("_"):
+                        yield f"{prefix}{name}.{method}"
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_documented_signature_is_the_real_one(name):
+    assert SIGNATURES[name] == bare_signature(attrgetter(name)(sw))
+
+
+def test_everything_public_is_documented():
+    assert set(public_callables()) - set(SIGNATURES) == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_of_a_plan_runs():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/plans.md").read_text(), re.DOTALL)
+    results = {}
+    namespace = {"paths": "abc", "read": str.upper, "write": results.__setitem__}
+    namespace["model"] = type("Echo", (), {"run": staticmethod(lambda inputs, cancel: inputs)})
+    exec(example[1], namespace)
+    assert results == {path: {"x": path.upper()} for path in "abc"}

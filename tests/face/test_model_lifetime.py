@@ -1,0 +1,197 @@
+"""Saving, pickling, caching, releasing, cancelling and forking."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import assert_close, conv_model, conv_reference, parse
+
+import stridewise as sw
+from harness import noise
+from stridewise import cache, plan
+from stridewise.codegen import host_targets
+
+X = noise(1, 5, 9, 11)
+WIDE = 6000  # enough channels for the cache to keep the weights
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or forks")
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def wide_file(tmp_path):
+    onnx.save(conv_model(width=WIDE), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+def python(script, *arguments, **environment):
+    command = [sys.executable, "-c", "if True:" + script, *arguments]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def run_in_new_process(path, **environment):
+    """Checks the result. Gives the modules that it took, and what went to stderr."""
+    np.save(path.with_name("x.npy"), X)
+    script = """
+        import sys, pathlib, numpy, stridewise
+        path = pathlib.Path(sys.argv[1])
+        y = stridewise.compile(path)(numpy.load(path.with_name("x.npy")))
+        numpy.save(path.with_name("y.npy"), y)
+        print(*sys.modules)
+    """
+    result = python(script, path, **environment)
+    assert_close(np.load(path.with_name("y.npy")), conv_reference(X, WIDE))
+    return set(result.stdout.split()), result.stderr
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    modules = python("\n import sys, stridewise; print(*sys.modules)").stdout.split()
+    assert not {"llvmlite", "ml_dtypes", "numpy", "onnx", "torch"} & set(modules)
+
+
+def test_saved_and_pickled_models_give_the_same_bits(tmp_path):
+    model = sw.compile(conv_model("n, 5, h, w"), threads=3, winograd=False)
+    model.save(tmp_path / "net.safetensors")
+    loaded = sw.load(tmp_path / "net.safetensors", threads=1, winograd=False)
+    unpickled = pickle.loads(pickle.dumps(model))
+    assert (loaded.threads, unpickled.threads) == (1, 3)
+    for other in (loaded, unpickled):
+        assert (other.inputs, other.outputs) == (model.inputs, model.outputs)
+        np.testing.assert_array_equal(other(X), model(X))
+
+
+def test_a_loaded_model_survives_saving_over_its_file(tmp_path):
+    path = tmp_path / "net.safetensors"
+    sw.compile(conv_model("n, 5, h, w")).save(path)
+    loaded = sw.load(path)
+    sw.compile(conv_model(width=2)).save(path)
+    assert_close(loaded(X), conv_reference(X))
+
+
+def test_a_warm_start_parses_no_onnx_and_a_damaged_cache_is_rebuilt(own_cache, wide_file):
+    assert "onnx" in run_in_new_process(wide_file)[0]
+    assert {entry.kind for entry in cache.entries()} == {"code", "graph", "weights"}
+    assert not {"ml_dtypes", "onnx", "torch"} & run_in_new_process(wide_file)[0]
+    for index, entry in enumerate(cache.entries()):
+        content = entry.path.read_bytes()
+        entry.path.write_bytes(content[:-9] + (b"overwrite" if index % 2 else b""))
+    assert "onnx" in run_in_new_process(wide_file)[0]
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(wide_file):
+    _, stderr = run_in_new_process(wide_file, STRIDEWISE_CACHE=str(wide_file / "not a folder"))
+    assert stderr.count("cannot write to its cache") == 1
+
+
+def test_what_one_target_saved_or_cached_runs_on_the_others(wide_file, tmp_path, monkeypatch):
+    sw.compile(wide_file).save(tmp_path / "net.safetensors")
+    for target in host_targets():
+        monkeypatch.setenv("STRIDEWISE_TARGET", target.name)
+        for model in (sw.compile(wide_file), sw.load(tmp_path / "net.safetensors")):
+            assert model.explain().target == target.name
+            assert_close(model(X), conv_reference(X, WIDE))
+
+
+def test_changed_external_weights_are_noticed(tmp_path):
+    path = tmp_path / "net.onnx"
+    onnx.save(conv_model(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert_close(sw.compile(path)(X), conv_reference(X))
+    (2 * noise(7, 5, 3, 3)).tofile(tmp_path / "weights")
+    assert_close(sw.compile(path)(X), 2 * conv_reference(X))
+
+
+def resident_bytes(folder):
+    """Of this process's maps of files in the folder."""
+    total, counts = 0, False
+    for line in Path("/proc/self/smaps").read_text().splitlines():
+        label, size, *_ = *line.split(), ""
+        if not label.endswith(":"):
+            counts = str(folder) in line
+        elif counts and label == "Rss:":
+            total += int(size) * 1024
+    return total
+
+
+@on_linux
+def test_weights_are_mapped_and_can_be_released(own_cache, wide_file):
+    model = sw.compile(wide_file)
+    before = model(X)
+    assert resident_bytes(own_cache) >= noise(WIDE, 5, 3, 3).nbytes
+    model.release(weights=True)
+    assert resident_bytes(own_cache) == 0
+    np.testing.assert_array_equal(model(X), before)
+
+
+def test_a_dropped_model_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        model = sw.compile(conv_model())
+        model(X)
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_failure_in_a_plan_stops_a_running_model_which_stays_usable():
+    layers = "\n".join(f"x{i + 1} = Conv<pads = [1, 1, 1, 1]>(x{i}, w)" for i in range(200))
+    weight = np.zeros((64, 64, 3, 3), np.float32)
+    weight[:, :, 1, 1] = np.eye(64)
+    text = f"net (float[1, 64, h, w] x0) => (float[1, 64, h, w] x200) {{ {layers} }}"
+    model, large = sw.compile(parse(text, w=weight), winograd=False), noise(1, 64, 512, 512)
+    model.explain(large)
+    outcomes = []
+
+    def infer(cancel):
+        with pytest.raises(sw.Cancelled) as caught:
+            model.run({"x0": large}, cancel=cancel)
+        outcomes.append(caught.type)
+
+    with pytest.raises(ZeroDivisionError):
+        plan.run(plan.Step(infer, lambda cancel: cancel.wait(0.1) / 0, concurrent=True))
+    assert outcomes == [sw.Cancelled]
+    assert_close(model(large[..., :8, :8]), large[..., :8, :8])
+
+
+@on_linux
+def test_a_forked_child_runs_old_and_new_shapes():
+    model, x = sw.compile(conv_model("n, 5, h, w"), threads=2), noise(2, 5, 200, 200)
+    expected = model(x)
+
+    def child():
+        np.testing.assert_array_equal(model(x), expected)
+        assert_close(model(X), conv_reference(X))
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+@on_linux
+def test_a_process_confined_to_one_core_uses_one_thread(monkeypatch):
+    monkeypatch.delenv("STRIDEWISE_THREADS", raising=False)
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        model = sw.compile(conv_model())
+        assert_close(model(X), conv_reference(X))
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert model.threads == 1
