@@ -16,12 +16,17 @@ LARGEST_MULTIPLIED_POWER = 4
 
 def maximum(a: Vector, b: Vector) -> Vector:
     """A NaN in either gives NaN."""
-    return b.is_nan().select(b, a.at_least(b))
+    return _unless_nan(b, a.at_least(b))
 
 
 def minimum(a: Vector, b: Vector) -> Vector:
     """A NaN in either gives NaN."""
-    return b.is_nan().select(b, a.at_most(b))
+    return _unless_nan(b, a.at_most(b))
+
+
+def _unless_nan(x: Vector, result: Vector) -> Vector:
+    """Selecting `x` itself would make LLVM trade a max or min for slower arithmetic on masks."""
+    return x.is_nan().select(x.like(math.nan), result) if x.dtype in FLOATS else result
 
 
 def cast(x: Vector, dtype: str) -> Vector:

@@ -17,6 +17,8 @@ from stridewise.kernels.formulas import apply_formula
 from stridewise.kernels.spans import Tiles, lane_counts, nest, task_spans, vectors
 
 BLOCKS_AHEAD = 2
+BAND = 256
+"""How far a transposition follows one square's lines before it turns to the next square's."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,9 @@ class TransposingMap(Kernel):
         *outer, slow, fast = task_spans(k, result.shape, tiles)
         with (
             nest(k, outer) as plane,
-            k.range(slow.start, slow.stop, k.lanes) as top,
+            k.range(slow.start, slow.stop, BAND) as band,
             k.range(fast.start, fast.stop, k.lanes) as left,
+            k.range(band, minimum(band + BAND, slow.stop), k.lanes) as top,
         ):
             room = (minimum(slow.stop - top, k.lanes), minimum(fast.stop - left, k.lanes))
             target, *squares = (

@@ -123,7 +123,7 @@ def _tables(context: Context, axes: Axes) -> Argument:
         firsts, counts = table(axis.firsts, "int64"), table(axis.counts, "int32")
         return firsts, counts, table(axis.weights, "float32"), axis.step
 
-    return tuple(axis and tables(axis) for axis in axes)
+    return tuple(tables(axis) if axis else None for axis in axes)
 
 
 def _cycles(

@@ -23,8 +23,9 @@ LONGEST_FLOAT32_SUM = 256
 COLUMN_REGISTERS = 4
 """Side by side, to hide the latency of an addition."""
 ROW_CYCLES = 20
-FEWEST_PARTS = 8
-"""That are worth a second call to combine them."""
+FEWEST_PARTS, FEWEST_TERMS_TO_PART = 8, 1024
+"""That are worth a second call to combine the parts."""
+WIDEST_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,14 @@ class _Sweeping:
     def tiles(self, cycles: float, *, in_parts: bool = False) -> Tiling:
         """With `in_parts`, the reduced axes are cut too if the kept ones give too few tasks."""
         plan, tasks = self.plan, costs.wanted_tasks(cycles)
-        kept = cut(self.kept, tasks, {} if plan.along_rows else {plan.kept - 1: plan.lanes})
-        parts = tasks // tile_count(kept)
-        parts = parts if in_parts and parts >= FEWEST_PARTS else 1
-        return kept + cut(self.reduced, parts, {len(self.reduced) - 1: plan.lanes})
+        last_kept, whole_vectors = plan.kept - 1, {len(self.reduced) - 1: plan.lanes}
+        if in_parts and self.terms >= FEWEST_TERMS_TO_PART:
+            # A task that reads whole pixels reads memory in order.
+            kept = cut(self.kept, tasks, {} if plan.along_rows else {last_kept: WIDEST_COLUMNS})
+            if (parts := tasks // tile_count(kept)) >= FEWEST_PARTS:
+                return kept + cut(self.reduced, parts, whole_vectors)
+        kept = cut(self.kept, tasks, {} if plan.along_rows else {last_kept: plan.lanes})
+        return kept + cut(self.reduced, 1)
 
 
 def _arranged(target: Target, views: Sequence[View], axes: Shape, registers: int = 1) -> _Sweeping:
