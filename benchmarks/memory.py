@@ -55,9 +55,10 @@ def main() -> None:
 
     report = sw.compile(path).explain()
     dense = sum(weight.nbytes for weight in net.parameters())
+    packed = report.weight_bytes
     print(
         f"{name} on {format_sizes(shape)}: arena {report.arena_bytes / MIB:.0f} MiB, "
-        f"packed weights {report.weight_bytes / MIB:.0f} MiB ({report.weight_bytes / dense:.1f}× the dense ones)"
+        f"packed weights {packed / MIB:.0f} MiB ({packed / dense:.1f}× the dense ones)"
     )
     if options.workers:
         print_sharing(path, shape, options.workers)
