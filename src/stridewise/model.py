@@ -11,7 +11,7 @@ from stridewise import passes
 from stridewise.arrays import is_tensor, to_numpy, to_torch
 from stridewise.cancel import Cancel
 from stridewise.dtypes import Array, numpy_dtype
-from stridewise.errors import InputError
+from stridewise.errors import Cancelled, InputError
 from stridewise.formats import saved
 from stridewise.formats.imported import Imported, Port, nest
 from stridewise.graph.rules import quoted
@@ -88,6 +88,8 @@ class Model:
             )
         if not isinstance(cancel, Cancel | None):
             raise InputError(f"cancel is a {type(cancel).__name__}. Pass a stridewise.Cancel.")
+        if cancel and cancel.is_set():  # spares compiling for a new shape
+            raise Cancelled("The run was cancelled before it began.")
         names, wanted = [port.name for port in self.outputs], None
         if outputs is not None:
             chosen = [outputs] if isinstance(outputs, str) else list(outputs)

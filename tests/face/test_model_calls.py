@@ -192,6 +192,13 @@ def test_a_wrong_call(two_way, call, complaint):
         call(two_way, noise(2, 3))
 
 
+def test_a_token_that_is_already_set(free):
+    token = sw.Cancel()
+    token.set()
+    with pytest.raises(sw.Cancelled):
+        free.run({"x": X}, cancel=token)
+
+
 def test_a_free_size_that_is_too_small(free):
     with pytest.raises(sw.InputError, match=r"shape \[1, 5, 2, 11\] do not fit"):
         free(X[:, :, :2])

@@ -12,6 +12,14 @@ def no_chosen_threads(monkeypatch):
     monkeypatch.delenv("STRIDEWISE_THREADS", raising=False)
 
 
+def lay_out(root, membership, files):
+    """The files by which Linux tells a process of its control groups."""
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (contents | {"proc/self/cgroup": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text and text + "\n")
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "quota"),
     [
@@ -28,11 +36,13 @@ def no_chosen_threads(monkeypatch):
     ],
 )
 def test_cgroup_quota(tmp_path, membership, files, quota):
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (contents | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text and text + "\n")
+    lay_out(tmp_path, membership, files)
     assert settings.cgroup_quota(tmp_path) == quota
+
+
+def test_a_control_group_limits_memory(tmp_path):
+    lay_out(tmp_path, "0::/pod/app", {"pod/app/memory.max": "max", "pod/memory.max": "1048576"})
+    assert settings.memory_limit(tmp_path) == 1 << 20
 
 
 @pytest.mark.parametrize(("quota", "threads"), [(0.5, 1), (2.5, 2), (math.inf, 8), (64, 8)])

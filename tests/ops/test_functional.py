@@ -32,7 +32,7 @@ CASES = [
     ("conv_transpose3d", VOLUME, noise(6, 3, 2, 2, 2), noise(3), 2),
     ("max_pool1d", LINE, 3),
     ("max_pool2d", IMAGE, 3, 2, 1, (1, 2), True, True),
-    ("max_pool3d", VOLUME, (1, 2, 2)),
+    ("max_pool3d", VOLUME, (1, 2, 2), []),
     ("avg_pool1d", LINE, 4, 3, 2, True),
     ("avg_pool2d", IMAGE, 3, 2, 1, False, False),
     ("avg_pool2d", IMAGE, 4, 3, 1, True, False, 5),

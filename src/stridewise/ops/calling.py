@@ -42,7 +42,7 @@ class Spatial:
         return f"<stridewise.ops.{self.__name__}>"
 
     def per_axis(self, name: str, given: Any) -> Sizes:
-        sizes = tuple(given) if isinstance(given, Sequence) else (given,)
+        sizes = tuple(given) if np.iterable(given) else (given,)
         if len(sizes) not in (1, self.rank):
             raise InputError(f"{name} is {given!r}. Pass one number, or {self.rank} of them.")
         return tuple(whole(name, size) for size in sizes) * (self.rank // len(sizes))

@@ -23,15 +23,16 @@ class Convolution(Spatial):
         groups: int = 1,
     ) -> Any:
         with blaming_arguments(self.__name__):
-            strides, named = self.per_axis("stride", stride), isinstance(padding, str)
-            if named and padding not in ("same", "valid"):
+            strides = self.per_axis("stride", stride)
+            named = padding if isinstance(padding, str) else None
+            if named not in (None, "same", "valid"):
                 raise InputError(f'padding is {padding!r}. Pass "same", "valid" or numbers.')
-            if padding == "same" and max(strides) > 1:
+            if named == "same" and max(strides) > 1:
                 raise InputError('padding="same" needs a stride of 1. Pass the padding as numbers.')
             pads = self.per_axis("padding", 0 if named else padding)
             op = Conv(
                 strides, self.per_axis("dilation", dilation), pads, pads, whole("groups", groups),
-                auto_pad="upper" if padding == "same" else "none",
+                auto_pad="upper" if named == "same" else "none",
             )  # fmt: skip
             return self.run(side_by_side, (op,), input, weight=_required(weight), bias=bias)
 

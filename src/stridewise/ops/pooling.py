@@ -25,7 +25,8 @@ class _SlidingPool(Spatial):
         ceil_mode: bool,
     ) -> Pool:
         kernel, pads = self.per_axis("kernel_size", kernel_size), self.per_axis("padding", padding)
-        strides = kernel if stride in (None, (), []) else self.per_axis("stride", stride)
+        unset = stride is None or (isinstance(stride, Sequence) and not stride)
+        strides = kernel if unset else self.per_axis("stride", stride)
         dilations = self.per_axis("dilation", dilation)
         op = Pool(kind, kernel, strides, dilations, pads, pads, bool(ceil_mode))
         if any(2 * pad > size for pad, size in zip(pads, kernel, strict=True)):
