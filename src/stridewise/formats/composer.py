@@ -48,11 +48,11 @@ class Composer:
     def add(self, op: Operator, *inputs: Value, **late: Numbers) -> Value:
         """Adds a node. `late` overrides attributes with numbers that may hang on free sizes."""
         if isinstance(op, SINGLE_PRECISION) and inputs[0].dtype not in FLOATS:
-            return self._through_float(op, *inputs, **late)
+            return self._through_float(op, inputs[0], **late)
         vectors = {name: self.vector(numbers) for name, numbers in late.items()}
         return self.builder.add(op, *inputs, layer=self.layer, late=vectors)
 
-    def _through_float(self, op: Operator, x: Value, *_: Value, **late: Numbers) -> Value:
+    def _through_float(self, op: Operator, x: Value, **late: Numbers) -> Value:
         """Pools and resizes narrow integers, which float32 holds exactly."""
         picks = isinstance(op, Pool) and op.kind != "average"
         if not (picks or isinstance(op, Resize)) or ITEM_BYTES[x.dtype] > 2:

@@ -98,10 +98,28 @@ def vector_norm(c: Composer, x: Value, order: float, axes: Numbers) -> Value:
 
 
 def log_sum_exp(c: Composer, x: Value, axes: Numbers) -> Value:
+    dtype, x = x.dtype, widen(c, x)
     top = c.reduce("max", x, axes)
     top = c.apply("where", c.apply("less", c.apply("abs", top), float("inf")), top, 0)
     total = c.reduce("sum", c.apply("exp", c.apply("subtract", x, top)), axes)
-    return c.apply("add", c.apply("log", total), top)
+    return c.cast(c.apply("add", c.apply("log", total), top), dtype)
+
+
+def log_one_plus(c: Composer, x: Value) -> Value:
+    """Accurate near 0, since the quotient undoes the rounding of the sum."""
+    wide = widen(c, x)
+    total = c.apply("add", wide, 1)
+    kept, logarithm = c.apply("subtract", total, 1), c.apply("log", total)
+    corrected = c.apply("multiply", logarithm, c.apply("divide", wide, kept))
+    y = c.apply("where", c.apply("equal", kept, wide), logarithm, corrected)
+    return c.cast(c.apply("where", c.apply("equal", kept, 0), wide, y), x.dtype)
+
+
+def exp_minus_one(c: Composer, x: Value) -> Value:
+    """Accurate near 0, as tanh(x / 2) * (exp(x) + 1)."""
+    wide = widen(c, x)
+    half = c.apply("tanh", c.apply("multiply", wide, 0.5))
+    return c.cast(c.apply("multiply", half, c.apply("add", c.apply("exp", wide), 1)), x.dtype)
 
 
 def power(c: Composer, x: Value, exponent: Number) -> Value:
@@ -128,7 +146,7 @@ def scaled_elu(c: Composer, x: Value, alpha: float, scale: float, input_scale: f
     """scale * x where x is positive, and scale * alpha * (exp(input_scale * x) - 1) elsewhere."""
     if input_scale == 1:
         return c.apply("multiply", c.apply("elu", x, alpha), scale)
-    decay = c.apply("subtract", c.apply("exp", c.apply("multiply", x, input_scale)), 1)
+    decay = exp_minus_one(c, c.apply("multiply", x, input_scale))
     y = c.apply("where", c.apply("less", x, 0), c.apply("multiply", decay, alpha), x)
     return c.apply("multiply", y, scale)
 
@@ -168,7 +186,7 @@ def depth_to_space(c: Composer, x: Value, block: int, channels_first: bool) -> V
     require(block > 0, f"the block size is {block}")
     n, depth, height, width = c.sizes(x)
     channels = c.apply("divide", depth, block * block)
-    inner = [channels, block, block] if channels_first else [block, block, channels]
+    inner: list[Number] = [channels, block, block] if channels_first else [block, block, channels]
     x = c.reshape(x, [n, *inner, height, width])
     x = c.transpose(x, (0, 1, 4, 2, 5, 3) if channels_first else (0, 3, 4, 1, 5, 2))
     return c.add(Flatten(2, 4), c.add(Flatten(4, 6), x))

@@ -110,8 +110,8 @@ class Conv(_Convolution):
         grouped = weight.reshape(self.groups, -1, depth, *kernel)
         sums = np.zeros((batch, *grouped.shape[:2], prod(sizes)), x.dtype)
         for tap, where in window.taps(kernel, self.strides, self.dilations, sizes):
-            pixels = padded[(..., *where)].reshape(batch, self.groups, depth, prod(sizes))
-            matrix = np.ascontiguousarray(grouped[(..., *tap)])
+            pixels = padded[window.trailing(where)].reshape(batch, self.groups, depth, prod(sizes))
+            matrix = np.ascontiguousarray(grouped[window.trailing(tap)])
             sums += matrix * pixels if depth == 1 else matrix @ pixels
         return _finished(sums.reshape(batch, fan_out, *sizes), inputs[0], *inputs[2:])
 
@@ -172,9 +172,9 @@ class ConvTranspose(_Convolution):
         pixels = x.reshape(batch, self.groups, grouped.shape[2], prod(sizes))
         sums = np.zeros((batch, self.groups * weight.shape[1], *full), x.dtype)
         for tap, where in window.taps(kernel, self.strides, self.dilations, sizes):
-            products = np.ascontiguousarray(grouped[(..., *tap)]) @ pixels
-            sums[(..., *where)] += products.reshape(*sums.shape[:2], *sizes)
+            products = np.ascontiguousarray(grouped[window.trailing(tap)]) @ pixels
+            sums[window.trailing(where)] += products.reshape(*sums.shape[:2], *sizes)
         pads = list(zip(self.pads_begin, self.pads_end, strict=True))
         sums = np.pad(sums, [(0, 0), (0, 0), *((max(-a, 0), max(-b, 0)) for a, b in pads)])
         kept = (slice(max(a, 0), -b if b > 0 else None) for a, b in pads)
-        return _finished(sums[(..., *kept)], inputs[0], *inputs[2:])
+        return _finished(sums[window.trailing(kept)], inputs[0], *inputs[2:])

@@ -125,7 +125,7 @@ class Slice(Operator):
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,) = inputs
-        return x[(*self._slices(x.ndim), ...)]
+        return np.asarray(x[tuple(self._slices(x.ndim))])
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,10 @@ class Pad(Operator):
                 continue
             kept = size + min(before, 0) + min(after, 0)
             shape.append(size + before + after)
-            possible = kept > 0 or shape[-1] == 0 or (kept == 0 and self.mode == "constant")
-            require(possible, f"cannot pad a size of {size} by {before} and {after}")
+            possible = kept > 0 or shape[-1] == 0 or self.mode == "constant"
+            require(
+                possible and shape[-1] >= 0, f"cannot pad a size of {size} by {before} and {after}"
+            )
         return TensorType(x.dtype, tuple(shape))
 
     def infer(self, *inputs: Value) -> TensorType:
@@ -186,12 +188,21 @@ class Pad(Operator):
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,) = inputs
-        pads = list(zip(self.begin, self.end, strict=True))
-        x = x[(*(slice(max(-a, 0), b if b < 0 else None) for a, b in pads), ...)]
-        widths = [(max(a, 0), max(b, 0)) for a, b in pads]
+        margins = [self.margins(axis, size) for axis, size in enumerate(x.shape)]
+        for axis, (_, kept, _) in enumerate(margins):
+            x = x.take(kept, axis)
+        widths = [(before, after) for before, _, after in margins]
         if not x.ndim:
             return x
         if self.mode == "constant":
             return np.pad(x, widths, constant_values=np.array(self.value).astype(x.dtype))
         padded: Array = np.pad(x, widths, self.mode)  # type: ignore[call-overload]
         return padded
+
+    def margins(self, axis: int, size: int) -> tuple[int, range, int]:
+        """How many elements are added in front, which are kept, and how many are added behind."""
+        before, after = self.begin[axis], self.end[axis]
+        kept = range(max(-before, 0), size + min(after, 0))
+        total = size + before + after
+        leading = min(max(before, 0), total)
+        return leading, kept, total - leading - len(kept)

@@ -82,7 +82,7 @@ class Pool(Operator):
         if self.ceil:
             x = np.pad(x, [*lead, *((0, s - 1) for s in self.strides)], constant_values=overhang)
         taps = window.taps(self.kernel, self.strides, self.dilations, sizes)
-        return [x[(..., *where)] for _, where in taps]
+        return [x[window.trailing(where)] for _, where in taps]
 
     def evaluate(self, *inputs: Array) -> Array:
         x = widened(inputs[0])
@@ -139,9 +139,11 @@ class AdaptivePool(Operator):
         for index in np.ndindex(*self.sizes):
             where = tuple(slice(*bounds[axis][i]) for axis, i in enumerate(index))
             inside = places[where].ravel()
-            seen = x[(..., *where)].reshape(*x.shape[:2], inside.size)
+            seen = x[window.trailing(where)].reshape(*x.shape[:2], inside.size)
             if self.kind == "argmax":
-                result[(..., *index)] = inside[seen.argmax(-1)]
+                result[window.trailing(index)] = inside[seen.argmax(-1)]
             else:
-                result[(..., *index)] = seen.max(-1) if self.kind == "max" else seen.mean(-1)
+                result[window.trailing(index)] = (
+                    seen.max(-1) if self.kind == "max" else seen.mean(-1)
+                )
         return result

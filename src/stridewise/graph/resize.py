@@ -1,5 +1,6 @@
 """Resizing by nearest, linear or cubic interpolation, under every coordinate rule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil, floor, isfinite
 
@@ -28,7 +29,7 @@ COORDINATES = (
     "tf_crop_and_resize",
 )
 FITS = ("stretch", "not_larger", "not_smaller")
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -97,7 +98,6 @@ class _Grid(Operator):
     def _positions(self, axis: int, size: int) -> Array:
         """The input coordinate of each output element along one of `axes`."""
         n, scale, rule = self.size(axis, size), self._scale(axis, size), self.coordinates
-        length = size * scale if self.scales and not self.like_torch else n
         i = np.arange(n, dtype=np.float64)
 
         def unscaled(x: Array) -> Array:
@@ -108,15 +108,15 @@ class _Grid(Operator):
 
         if rule == "tf_crop_and_resize":
             start, end = self.roi[self.axes.index(axis) :: len(self.axes)]
-            fraction = i / (length - 1) if length > 1 else i + 0.5
+            fraction = i / (n - 1) if n > 1 else i + 0.5
             return (start + fraction * (end - start)) * (size - 1)
         if rule == "align_corners":
-            return i * (size - 1) / (length - 1) if length > 1 else i
+            return i * (size - 1) / (n - 1) if n > 1 else i
         if rule == "asymmetric" or (rule == "pytorch_half_pixel" and n == 1):
             return unscaled(i)
         if rule == "tf_half_pixel_for_nn":
             return unscaled(i + 0.5)
-        shift = size / 2 * (1 - n / length) if rule == "half_pixel_symmetric" else 0
+        shift = size / 2 * (1 - n / (size * scale)) if rule == "half_pixel_symmetric" else 0
         return unscaled(i + 0.5) - 0.5 + shift
 
 
@@ -163,7 +163,7 @@ class Resize(_Grid):
         n = self.size(axis, size)
         if n == 0:
             return np.zeros((0, 1), np.int64), np.zeros((0, 1), np.float32)
-        if n == size and self.like_torch and self.mode == "linear":
+        if n == size and self.like_torch and (self.mode == "linear" or self.antialias):
             return None
         positions = self._positions(axis, size)
         if self.mode == "nearest":

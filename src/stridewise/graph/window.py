@@ -1,6 +1,7 @@
 """The geometry of a sliding window, which convolution and pooling share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,11 @@ def same_pads(
             return None
         totals.append(span - 1 - (size - 1) % stride)
     return split_padding(totals, auto_pad)
+
+
+def trailing(index: Iterable[int | slice]) -> Any:
+    """An index that applies to an array's last axes."""
+    return (..., *index)
 
 
 def taps(

@@ -49,6 +49,7 @@ def _polynomial(value: Value, editor: Editor, depth: int = MAX_DEPTH) -> Polynom
     if (base and other and base is not other) or (base or other or value).rank != value.rank:
         return itself
     algebra = np.polynomial.polynomial
+    coefficients: Array
     match op.function:
         case "add":
             coefficients = algebra.polyadd(p, q)

@@ -82,7 +82,7 @@ def drop_identity(node: Node, editor: Editor) -> Value | None:
         case Pool() as op:
             same = {*op.kernel, *op.strides} == {1} and not any(op.pads_begin + op.pads_end)
         case Resize() as op:
-            same = fixed and all(op.taps(axis, x.shape[axis]) is None for axis in op.axes)
+            same = fixed and set(op.scales) <= {1} and not op.coordinates.startswith("tf_")
         case Expand() | AdaptivePool():
             same = fixed
         case _:

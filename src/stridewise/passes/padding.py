@@ -8,6 +8,7 @@ import numpy as np
 from stridewise.dtypes import numpy_dtype
 from stridewise.graph import Concat, Conv, Expand, Gather, Node, Pad, Pool, Slice, Value
 from stridewise.graph.limits import MAX_WINDOW
+from stridewise.graph.rules import require
 from stridewise.passes.editor import Editor
 
 
@@ -47,11 +48,12 @@ def spell_out_padding(node: Node, editor: Editor) -> Value | None:
     if not isinstance(pad, Pad):
         return None
     (x,) = node.inputs
-    for axis, (before, after) in enumerate(zip(pad.begin, pad.end, strict=True)):
-        if before < 0 or after < 0:
-            x = _cut(x, axis, max(-before, 0), x.shape[axis] + min(after, 0), editor)
-        if before > 0 or after > 0:
-            x = _extended(x, axis, max(before, 0), max(after, 0), pad, editor)
+    for axis, size in enumerate(node.inputs[0].shape):
+        before, kept, after = pad.margins(axis, size)
+        if len(kept) < size:
+            x = _cut(x, axis, kept.start, kept.stop, editor)
+        if before or after:
+            x = _extended(x, axis, before, after, pad, editor)
     return x
 
 
@@ -63,6 +65,7 @@ def _cut(x: Value, axis: int, start: int, stop: int, editor: Editor, step: int =
 def _extended(x: Value, axis: int, before: int, after: int, pad: Pad, editor: Editor) -> Value:
     size = x.shape[axis]
     if pad.mode in ("reflect", "wrap") and max(before, after) >= size:
+        require(max(before, after) <= MAX_WINDOW, f"a pad is more than {MAX_WINDOW}")
         indices = Pad((before,), (after,), pad.mode).evaluate(np.arange(size))
         return editor.add(Gather(axis), x, editor.constant(indices))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from stridewise.errors import ModelError, UnsupportedError
 from stridewise.formats.from_onnx import arithmetic, layers, shapes  # noqa: F401 (they register)
@@ -15,16 +15,17 @@ from stridewise.formats.imported import Imported, Port, flat_structure
 from stridewise.graph import FREE, Builder, Value
 from stridewise.graph.rules import quoted, require
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+NEWEST_OPSET = 29
 ANONYMOUS = ("", "?", "-1", "None")
 """What exporters call a free size that has no name."""
 
 
 def parse(content: bytes | memoryview) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise ModelError("it is truncated, or is not an ONNX model") from None
+    return model
 
 
 def read(model: onnx.ModelProto, path: Path | None = None, ranks: Sequence[int] = ()) -> Imported:
@@ -62,10 +63,6 @@ def _opset(model: onnx.ModelProto) -> int:
         raise ModelError(
             f"its opset {opset} is newer than {NEWEST_OPSET}. "
             "Upgrade Stridewise, or export with an older opset."
-        )
-    if opset < OLDEST_OPSET:
-        raise UnsupportedError(
-            f"opset {opset} is older than {OLDEST_OPSET}. Convert with onnx.version_converter."
         )
     return opset
 

@@ -71,6 +71,11 @@ def power(c: Call) -> Value:
     return recipes.power(c, x, exponent)
 
 
+@converts("Log1p", "Expm1")
+def near_zero(c: Call) -> Value:
+    return (recipes.log_one_plus if c.operator == "Log1p" else recipes.exp_minus_one)(c, c[0])
+
+
 @converts("Clip")
 def clip(c: Call) -> Value:
     if c.opset < 11:

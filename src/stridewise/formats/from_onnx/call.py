@@ -1,7 +1,7 @@
 """One ONNX node as its converter sees it, and the table of converters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from onnx import AttributeProto, helper
 
@@ -85,13 +85,14 @@ class Call(Composer):
 
 
 Converter = Callable[[Call], Value | Sequence[Value]]
+_C = TypeVar("_C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 """By ONNX's name. A converter's docstring, if any, is its note in the table of operators."""
 
 
-def converts(*operators: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*operators: str) -> Callable[[_C], _C]:
+    def register(converter: _C) -> _C:
         CONVERTERS.update(dict.fromkeys(operators, converter))
         return converter
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import reduce
 from math import prod
-from operator import sub
+from operator import lt, sub
 
 from stridewise.errors import UnsupportedError
 from stridewise.formats import recipes
@@ -87,7 +87,14 @@ def _pool(c: Call, kind: str, count_padding: bool = False) -> Pool:
 
 @converts("AveragePool")
 def average_pool(c: Call) -> Value:
-    return c.add(_pool(c, "average", bool(c.integer("count_include_pad", 0))), c[0])
+    op = _pool(c, "average", bool(c.integer("count_include_pad", 0)))
+    if op.ceil and op.count_padding and max(op.dilations) > 1:
+        # ONNX's conformance tests count a dilated window's overhang as padding.
+        spans = window.spans(op.kernel, op.dilations)
+        end = tuple(pad + stride - 1 for pad, stride in zip(op.pads_end, op.strides, strict=True))
+        if all(map(lt, end, spans)):
+            op = replace(op, pads_end=end, ceil=False)
+    return c.add(op, c[0])
 
 
 @converts("MaxPool")
@@ -195,11 +202,22 @@ def local_response_norm(c: Call) -> Value:
 
 @converts("Softmax", "LogSoftmax")
 def softmax(c: Call) -> Value:
-    x, log = c[0], c.operator == "LogSoftmax"
+    x = c[0]
     axis = positive_axis(c.integer("axis", 1 if c.opset < 13 else -1), x.rank)
     if c.opset >= 13 or set(x.shape[axis + 1 :]) <= {1}:
-        return c.add(Softmax(axis, log), x)
-    return c.reshape_like(c.add(Softmax(axis, log), c.add(Flatten(axis, x.rank), x)), x)
+        return _softmax(c, x, axis)
+    return c.reshape_like(_softmax(c, c.add(Flatten(axis, x.rank), x), axis), x)
+
+
+def _softmax(c: Call, x: Value, axis: int) -> Value:
+    if c.operator == "Softmax":
+        return c.add(Softmax(axis), x)
+    # ONNX asks that the logarithm of a near certainty keep its digits: it is log(1 - the others).
+    y = c.add(Softmax(axis, log=True), recipes.widen(c, x))
+    certain = c.apply("less", -0.01, y)
+    others = c.reduce("sum", c.apply("where", certain, 0, c.apply("exp", y)), [axis])
+    exact = recipes.log_one_plus(c, c.apply("negate", others))
+    return c.cast(c.apply("where", certain, exact, y), x.dtype)
 
 
 @converts("MatMul")

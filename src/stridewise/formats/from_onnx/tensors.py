@@ -75,6 +75,7 @@ class TensorReader:
             require(0 <= offset <= path.stat().st_size - size, f"{where} is truncated")
             with path.open("rb") as file:
                 file.seek(offset)
-                return file.read(size)
+                data: bytes = file.read(size)
+            return data
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{where} cannot be read ({type(error).__name__})") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
 
 from stridewise.errors import ModelError, UnsupportedError
 from stridewise.formats.from_onnx.call import CONVERTERS, Call
@@ -16,6 +16,8 @@ from stridewise.graph.limits import MAX_NESTING, MAX_NODES
 from stridewise.graph.rules import quoted, require
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+"""Older models are read only if their operators meant the same then."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ class Walk:
 
 
 def _convert(call: Call) -> Sequence[Value]:
+    if call.opset < OLDEST_OPSET and _changed_since(call.operator, call.opset):
+        raise UnsupportedError(f"opset {call.opset} is too old; use onnx.version_converter")
     try:
         results = CONVERTERS[call.operator](call)
     except ModelError as error:
@@ -137,6 +141,13 @@ def _convert(call: Call) -> Sequence[Value]:
             f"layer {quoted(call.layer)}: its inputs and attributes do not fit {call.operator}"
         ) from error
     return [results] if isinstance(results, Value) else results
+
+
+def _changed_since(operator: str, opset: int) -> bool:
+    try:
+        return bool(defs.get_schema(operator, OLDEST_OPSET).since_version > opset)
+    except defs.SchemaError:
+        return True
 
 
 def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:

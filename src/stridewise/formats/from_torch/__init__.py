@@ -4,7 +4,7 @@ import copy
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import Error, InputError, ModelError, UnsupportedError
@@ -80,6 +81,18 @@ def _explaining(kind: type[Error], what: str) -> Iterator[None]:
         raise kind(f"{what}: {type(error).__name__}: {cause}") from error
 
 
+class _KeepingSizesFree(TorchFunctionMode):
+    """Tracing `max_pool1d` fixes its input's length, but its form with indices does not."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.max_pool1d, nn.functional.max_pool1d):
+            options = {k: v for k, v in (kwargs or {}).items() if k != "return_indices"}
+            return nn.functional.max_pool1d_with_indices(*args, **options)[0]
+        return func(*args, **(kwargs or {}))
+
+
 def _free_axes(x: torch.Tensor) -> list[int]:
     return [axis for axis in range(x.ndim) if axis != 1]
 
@@ -95,6 +108,7 @@ def _read_module(module: nn.Module, examples: tuple[Any, ...], dynamic: bool) ->
     with (
         _explaining(ModelError, "torch.export cannot trace the module on this example"),
         settings.patch(backed_size_oblivious=dynamic),  # or else a size of 1 could not be free
+        _KeepingSizesFree() if dynamic else nullcontext(),
     ):
         program = torch.export.export(module, examples, dynamic_shapes=free if dynamic else None)
     return read_program(program, just_traced=True)

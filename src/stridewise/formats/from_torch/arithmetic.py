@@ -49,9 +49,11 @@ def rounded(c: Call, x: Value, decimals: int = 0) -> Value:
         raise UnsupportedError("it rounds to decimals")
     if x.dtype not in FLOATS:
         return x
-    if c.operator == "trunc":
-        return c.apply("multiply", c.apply("floor", c.apply("abs", x)), c.apply("sign", x))
-    return c.apply(c.operator, x)
+    return _truncated(c, x) if c.operator == "trunc" else c.apply(c.operator, x)
+
+
+def _truncated(c: Call, x: Value) -> Value:
+    return c.apply("multiply", c.apply("floor", c.apply("abs", x)), c.apply("sign", x))
 
 
 @converts(" ".join(BINARY))
@@ -64,7 +66,7 @@ def binary(
     if rounding_mode == "floor":
         return c.floor_divide(a, b)
     if rounding_mode == "trunc" and a.dtype in FLOATS:
-        return c.floor_divide(c.apply("subtract", a, c.apply("fmod", a, b)), b)
+        return _truncated(c, c.apply("divide", a, b))
     if alpha != 1:
         b = c.apply("multiply", b, c.cast(alpha, b.dtype))
     return c.apply(BINARY[c.operator], a, b)
@@ -85,6 +87,12 @@ def sum_of_sizes(c: Call, x: Any, operands: Sequence[Number]) -> Value:
 def power(c: Call, x: Number, exponent: Number | None = None, other: Number | None = None) -> Value:
     given = {"square": 2, "rsqrt": -0.5}.get(c.operator, other if exponent is None else exponent)
     return recipes.power(c, c.cast(x, c.dtype), given or 0)
+
+
+@converts("log1p expm1")
+def near_zero(c: Call, x: Value) -> Value:
+    recipe = recipes.log_one_plus if c.operator == "log1p" else recipes.exp_minus_one
+    return recipe(c, c.cast(x, c.dtype))
 
 
 @converts("addcmul")

@@ -33,7 +33,7 @@ _ABOUT_STRIDES = re.compile(r"stride|storage_offset|is_contiguous| != 1$|^1 < | 
 def of_own_code(traced: Mapping[str, torch.Tensor]) -> list[str]:
     """The conditions that the module's code, not PyTorch's, put on a trace just made."""
     sizes: list[Any] = [size for x in traced.values() for size in x.shape]
-    free = [size for size in sizes if isinstance(size, torch.SymInt)]
+    free: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
     printer: Any = PythonPrinter()
     return [
         printer.doprint(guard.expr)

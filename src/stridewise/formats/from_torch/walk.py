@@ -14,6 +14,9 @@ from stridewise.formats.refusals import Refusals
 from stridewise.graph import FREE, Builder, Shape, Value
 from stridewise.graph.rules import shapes_agree
 
+WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+"""Context managers that change nothing here, unless autocast is on, and where their body is."""
+
 REFUSED = object()
 """Stands for the result of a node that is refused, or that follows one."""
 
@@ -90,12 +93,9 @@ class Walk:
 
     def _node(self, node: fx.Node, results: dict[fx.Node, Any]) -> Any:
         name, layer = operator_name(node), _layer(node)
-        if name == "wrap_with_set_grad_enabled":
-            _, body, *inputs = fx.node.map_arg(node.args, results.__getitem__)
-            return self.module(body, inputs)
-        if name == "wrap_with_autocast" and not node.args[2]:
-            body, *inputs = fx.node.map_arg(node.args[4:], results.__getitem__)
-            return self.module(body, inputs)
+        if name in WRAPPERS and not (name == "wrap_with_autocast" and node.args[2]):
+            given: Any = fx.node.map_arg(node.args[WRAPPERS[name] :], results.__getitem__)
+            return self.module(given[0], given[1:])
         if name not in CONVERTERS and node.target is not operator.getitem:
             self.refusals.add(name, layer)
             return REFUSED

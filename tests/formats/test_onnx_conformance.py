@@ -1,0 +1,121 @@
+"""ONNX's own node and model tests. A case is right or is refused, and none is wrong."""
+
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import DATA_DIR, load_model_tests
+
+import graph_tools
+import stridewise as sw
+from stridewise.formats.from_onnx.call import CONVERTERS
+
+LISTED = sorted([*CONVERTERS, "If"])
+LIGHT_MODELS = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
+MAY_BE_REFUSED = ("training", "_seq", "_opt", "test_einsum_batch_diagonal")
+COARSER = {
+    # Spelled out in primitives, these lose digits that the expected values have kept.
+    "logsoftmax_small_log_probability": 1e-4,
+    "attention_4d_causal_fp16": 1e-3,
+}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """By operator. Those of several nodes, and those of no listed operator, are under None."""
+    with warnings.catch_warnings(action="ignore"):
+        everything = load_model_tests(kind="node")
+    grouped = defaultdict(list)
+    for case in everything:
+        if "bernoulli" not in case.name:  # it expects NumPy's random numbers
+            first, *others = case.model.graph.node
+            plain = not others and first.op_type in LISTED and "expanded" not in case.name
+            grouped[first.op_type if plain else None].append(case)
+    return grouped
+
+
+def array(x):
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def on_kernels(model):
+    return sw.onnx_backend.prepare(model).run
+
+
+def on_references(model):
+    imported = graph_tools.prepared(model)
+    return lambda arrays: graph_tools.run(imported, *arrays)
+
+
+def passes(case, prepare):
+    """False if the case is refused."""
+    try:
+        run = prepare(case.model)
+    except sw.UnsupportedError:
+        return False
+    coarser = [
+        atol for part, atol in COARSER.items() if part in case.name and "expanded" in case.name
+    ]
+    for inputs, outputs in case.data_sets:
+        results = run([array(x) for x in inputs])
+        for actual, expected in zip(results, map(array, outputs), strict=True):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
+            if expected.dtype.kind in "biu":
+                np.testing.assert_array_equal(actual, expected, case.name)
+                continue
+            rtol = 2**-6 if expected.dtype.name == "bfloat16" else case.rtol
+            actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+            np.testing.assert_allclose(
+                actual, expected, rtol, max([case.atol, *coarser]), err_msg=case.name
+            )
+    return True
+
+
+def must_pass(case):
+    graph = case.model.graph
+    types = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    usual = {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
+    return types <= usual and not any(part in case.name for part in MAY_BE_REFUSED)
+
+
+@pytest.mark.parametrize("prepare", [on_references, on_kernels])
+def test_cases_of_listed_operators(cases, prepare, subtests):
+    for operator in LISTED:
+        with subtests.test(operator):
+            refused = [case for case in cases[operator] if not passes(case, prepare)]
+            assert not [case.name for case in refused if must_pass(case)]
+
+
+@pytest.mark.parametrize(
+    "prepare", [on_references, pytest.param(on_kernels, marks=pytest.mark.long)]
+)
+def test_all_other_cases_are_right_or_refused(cases, prepare):
+    assert sum(passes(case, prepare) for case in cases[None]) > 400
+
+
+def light_model(path):
+    quick = path.stem in ("light_shufflenet", "light_squeezenet")
+    return pytest.param(path, id=path.stem, marks=() if quick else pytest.mark.long)
+
+
+@pytest.mark.parametrize("path", list(map(light_model, LIGHT_MODELS)))
+def test_light_model(path):
+    prepared = sw.onnx_backend.prepare(onnx.load(path))
+    ((*_, shape),) = (vars(port).values() for port in prepared.model.inputs)
+    ramp = (np.arange(np.prod(shape)).reshape(shape) / np.prod(shape)).astype(np.float32)
+    expected = array(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb")))
+    np.testing.assert_allclose(prepared.run(ramp)[0], expected, rtol=2e-3, atol=1e-7)
+
+
+def test_the_backend_interface():
+    backend, x = sw.onnx_backend, np.float32([-1, 2])
+    model = graph_tools.parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    assert backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
+    assert backend.run_model(model, {"x": x})["y"].tolist() == [0, 2]
+    assert backend.run_node(model.graph.node[0], [x])[0].tolist() == [0, 2]
+    with pytest.raises(sw.UnsupportedError, match="CUDA"):
+        backend.prepare(model, "CUDA")

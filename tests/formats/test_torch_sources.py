@@ -1,0 +1,174 @@
+"""Modules, exported programs and TorchScript: what is kept, and what is refused."""
+
+import warnings
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export
+
+import stridewise as sw
+from graph_tools import prepared, run, steps
+from harness import assert_close
+from stridewise import formats
+
+X = torch.randn(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def small_net():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1), nn.BatchNorm2d(5), nn.ReLU(True), nn.Dropout())
+    net[1].running_mean.normal_()
+    return net.eval()
+
+
+def agrees(imported, net, x):
+    assert_close(run(imported, x.numpy())[0], net(x).detach().numpy(), 1e-5)
+
+
+def test_weights_are_a_snapshot():
+    net = small_net()
+    imported = formats.read(net, X)
+    with torch.no_grad():
+        net[0].weight.zero_()
+    agrees(imported, small_net(), X)
+
+
+def test_layers_keep_their_names():
+    assert [node.layers for node in prepared(small_net(), X).graph.nodes] == [("0", "1"), ("2",)]
+
+
+def test_outputs_keep_their_structure():
+    pair = namedtuple("pair", "a b")
+    imported = prepared(Function(lambda x: {"out": x + 1, "aux": [None, pair(x, x.shape[1])]}), X)
+    assert [port.name for port in imported.outputs] == ["out", "aux.1.0", "aux.1.1"]
+    assert formats.nest(imported.structure, "abc") == {"out": "a", "aux": [None, ("b", "c")]}
+    assert run(imported, X.numpy())[2] == 3
+
+
+def test_one_tensor_as_the_example_of_two_inputs():
+    class Gap(nn.Module):
+        def forward(self, a, b, factor):
+            return (a - b) * factor
+
+    imported = prepared(Gap(), (X, X, 3), dynamic=True)
+    assert imported.inputs[0].shape == imported.inputs[1].shape
+    a = np.ones((2, 3, 4, 4), np.float32)
+    assert (run(imported, a, 2 * a)[0] == -3).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_width_modules(dtype):
+    net, x = small_net().to(dtype), X.to(dtype)
+    y = sw.compile(net, x)(x)
+    torch.testing.assert_close(y, net(x), rtol=0, atol=0.03)
+
+
+class Auxiliary(nn.Module):
+    def forward(self, x):
+        return x * 2 if self.training else x
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [nn.BatchNorm2d(3), nn.Dropout(), nn.InstanceNorm2d(3, track_running_stats=True), Auxiliary()],
+)
+def test_training_mode_is_refused_where_it_matters(net):
+    with pytest.raises(sw.UnsupportedError, match=r"eval\(\)"):
+        formats.read(net, X)
+    assert net.training
+
+
+def test_training_mode_is_accepted_where_it_does_not():
+    net = Function(nn.Sequential(nn.Conv2d(3, 2, 1), nn.InstanceNorm2d(2), nn.Dropout(0))).train()
+    agrees(prepared(net, X), net, X)
+
+
+def test_a_module_with_changing_state_is_refused():
+    with pytest.raises(sw.UnsupportedError, match='state "calls"'):
+        formats.read(Counter().eval(), X)
+
+
+def test_unsupported_operators_are_listed_together():
+    net = Function(lambda x: x.cumsum(1).cumsum(2).relu().sort().values)
+    with pytest.raises(sw.UnsupportedError, match=r"2 operators.*cumsum \(.* and 1 more\), sort"):
+        formats.read(net, X)
+
+
+def test_a_branch_on_a_free_size_is_guarded():
+    net = Function(lambda x: x + 1 if x.shape[2] % 2 or x.shape[3] < 5 else x * 2)
+    for source in (net, export(net, (X,), dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))):
+        imported = prepared(source, X, dynamic=True)
+        agrees(imported, net, torch.randn(1, 3, 4, 7))
+        for shape in [(1, 3, 5, 7), (1, 3, 4, 4)]:
+            with pytest.raises(sw.InputError, match=r"traced for sizes with .*x.shape\["):
+                run(imported, np.ones(shape, np.float32))
+
+
+def test_a_pt2_file_with_free_and_derived_sizes(tmp_path):
+    net, sizes = small_net(), {0: Dim("batch"), 2: 2 * Dim("half", min=2, max=20)}
+    torch.export.save(
+        export(net, (X.repeat(2, 1, 1, 1),), dynamic_shapes=(sizes,)), tmp_path / "n.pt2"
+    )
+    imported = prepared(tmp_path / "n.pt2")
+    agrees(imported, net, torch.randn(1, 3, 12, 10))
+    for height in (11, 42):
+        with pytest.raises(sw.InputError, match="traced for sizes"):
+            run(imported, np.ones((1, 3, height, 10), np.float32))
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda net: torch.jit.trace(net, X)])
+def test_torchscript(convert, tmp_path):
+    path = tmp_path / "net.pt"
+    with warnings.catch_warnings(action="ignore"):
+        convert(small_net()).save(path)
+    imported = prepared(path, X, dynamic=True)
+    assert steps(imported.graph) == ["Conv", "relu"]
+    agrees(imported, small_net(), torch.randn(2, 3, 5, 5))
+    with pytest.raises(sw.InputError, match="example"):
+        formats.read(path)
+    with warnings.catch_warnings(action="ignore"):
+        training = convert(small_net().train())
+    with pytest.raises(sw.UnsupportedError, match=r"eval\(\)"):
+        formats.read(training, X)
+
+
+def test_a_bare_state_dict(tmp_path):
+    state = small_net().state_dict()
+    with pytest.raises(sw.InputError, match="state dict"):
+        formats.read(state)
+    for zipped in (True, False):
+        torch.save(state, tmp_path / "net.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(sw.ModelError, match="net.pt.*state dict"):
+            formats.read(tmp_path / "net.pt", X)
+
+
+def test_an_example_that_does_not_fit():
+    with pytest.raises(sw.ModelError, match="on this example"):
+        formats.read(small_net(), X[:, :2])
+
+
+def test_float64_convolutions_are_refused():
+    with pytest.raises(sw.UnsupportedError, match="conv2d.*float32"):
+        formats.read(small_net().double(), X.double())
