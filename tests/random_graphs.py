@@ -17,7 +17,8 @@ MOST_ELEMENTS = 200_000
 class Grower:
     """Each move makes a new image of the same rank. None is discontinuous or ill-conditioned."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, dtype):
+        self.dtype = dtype
         self.draw, self.builder = random.Random(seed), Builder()
         self.rank = self.draw.choice((1, 2, 2, 2, 3))
         self.space = tuple(range(2, 2 + self.rank))
@@ -33,16 +34,20 @@ class Grower:
         return tuple(self.draw.choice(choices) for _ in self.space)
 
     def noise(self, *shape):
-        return noise(*shape, seed=self.draw.getrandbits(32))
+        return noise(*shape, dtype=self.dtype, seed=self.draw.getrandbits(32))
 
     def weights(self, *shape, fan_in=1):
-        return self.builder.constant(np.asarray(self.noise(*shape) * np.float32(fan_in**-0.5)))
+        array = np.asarray(self.noise(*shape) * fan_in**-0.5, self.dtype)
+        return self.argument(array) if self.draw.random() < 0.1 else self.builder.constant(array)
+
+    def argument(self, array):
+        self.arrays.append(array)
+        return self.builder.input(f"x{len(self.arrays)}", self.dtype, array.shape)
 
     def input(self, *shape):
         order = self.draw.choice((None, "channels_last", "channels_last", self.permutation()))
         array = laid_out(self.noise(*shape), order)
-        self.arrays.append(np.flip(array, -1) if self.draw.random() < 0.1 else array)
-        return self.builder.input(f"x{len(self.arrays)}", "float32", shape)
+        return self.argument(np.flip(array, -1) if self.draw.random() < 0.1 else array)
 
     def permutation(self):
         return tuple(self.draw.sample(range(self.rank + 2), self.rank + 2))
@@ -102,7 +107,7 @@ class Grower:
     def attention(self, x):
         rows = self.add(graph.Reshape((*x.shape[:2], -1)), self.apply("tanh", x))
         scores = self.add(graph.MatMul(), rows, self.add(graph.Transpose((0, 2, 1)), rows))
-        scale = self.builder.constant(np.float32(rows.shape[2]))
+        scale = self.builder.constant(np.array(rows.shape[2], self.dtype))
         weights = self.add(graph.Softmax(2), self.apply("divide", scores, scale))
         return self.add(graph.Reshape(x.shape), self.add(graph.MatMul(), weights, rows))
 
@@ -193,7 +198,7 @@ class Grower:
         return self.builder.finish(self.values[-1], *extras)
 
 
-def random_graph(seed, moves=14):
+def random_graph(seed, dtype="float32", moves=14):
     """A graph, and arrays for its inputs."""
-    grower = Grower(seed)
+    grower = Grower(seed, dtype)
     return grower.grow(moves), grower.arrays

@@ -47,9 +47,7 @@ def pytorch(op, x):
 def check_pool(op, x, order=None, **options):
     x = laid_out(x, order)
     (y,), program = run_graph(build(op, [x]), [x], **{"output_order": order, **options})
-    assert_close(
-        y, pytorch(op, x), 2e-6 * (op.kind == "average") * max(1, abs(x).max() / abs(y).max())
-    )
+    assert_close(y, pytorch(op, x), 1e-5 if op.kind == "average" else 0)
     return y, program
 
 

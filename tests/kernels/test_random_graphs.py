@@ -7,19 +7,30 @@ from random_graphs import random_graph
 from stridewise.codegen import host_targets
 from stridewise.graph import describe, evaluate
 
+VARIANTS = (
+    *[("float32", {}, 2e-4)] * 3,
+    ("float32", {"winograd": False}, 5e-5),
+    ("float32", {"dynamic": True}, 2e-4),
+    ("float32", {"precision": "bfloat16"}, 6e-2),
+    ("float16", {}, 1e-2),
+)
+"""The element type, the compiler's options and the tolerance."""
+
 
 def check_seed(seed):
-    graph, arrays = random_graph(seed)
+    dtype, options, tolerance = VARIANTS[seed % len(VARIANTS)]
+    graph, arrays = random_graph(seed, dtype)
     outputs, _ = run_graph(
         graph,
         arrays,
         target=host_targets()[seed // 2 % len(host_targets())],
         output_order="channels_last" if seed % 2 else None,
         at_start=seed % 5 == 0,
+        **options,
     )
     for actual, expected in zip(outputs, evaluate(graph, arrays), strict=True):
         try:
-            assert_close(actual, expected, 2e-4)
+            assert_close(actual, expected, tolerance)
         except AssertionError as error:
             error.add_note(describe(graph))
             raise

@@ -57,6 +57,15 @@ def test_ties(last, axis):
     check(Reduce("argmax", (axis,), last), noise(40, 50).round().clip(-1, 1))
 
 
+@pytest.mark.parametrize("op", [Reduce("argmax", (1,)), Reduce("argmin", (1,), last=True)], ids=str)
+@pytest.mark.parametrize("order", LAYOUTS)
+def test_a_long_search_is_parallel(op, order):
+    x = noise(1, 400_001, 3).round()
+    x[0, [77_777, 300_000], 1] = np.nan
+    program = check(op, laid_out(x, order))
+    assert min(call.tasks for call in program.calls if call.flops == x.size) >= 8
+
+
 @pytest.mark.parametrize("kind", ["sum", "mean", "max", "prod"])
 def test_nothing_to_reduce(kind):
     check(Reduce(kind, (1,)), noise(3, 0, 5))

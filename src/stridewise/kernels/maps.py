@@ -14,7 +14,7 @@ from stridewise.codegen import (
 )
 from stridewise.graph.fused import Formula
 from stridewise.kernels.formulas import apply_formula
-from stridewise.kernels.spans import Tiles, lane_counts, nest, task_spans, vectors
+from stridewise.kernels.spans import Tiles, nest, task_spans, vectors, whole_or_part
 
 BLOCKS_AHEAD = 2
 BAND = 256
@@ -67,7 +67,7 @@ class TransposingMap(Kernel):
                 self._turned(k, square) if is_crossed else square
                 for square, is_crossed in zip(squares, self.crossed, strict=True)
             ]
-            for count in lane_counts(k, room[self.along], k.lanes):
+            for count in whole_or_part(k, room[self.along], k.lanes):
                 with k.range(room[self.across]) as line:
                     inputs = [
                         _line(each, self.across, line).load(count, each.strides[self.along])
@@ -83,7 +83,7 @@ class TransposingMap(Kernel):
         """A copy of the square that is contiguous the same way as the result."""
         dtype, last = computed_as(square.dtype), square.shape[self.along] - 1
         lines = [k.variable(k.splat(0, dtype)) for _ in range(k.lanes)]
-        for count in lane_counts(k, square.shape[self.across], k.lanes):
+        for count in whole_or_part(k, square.shape[self.across], k.lanes):
             for number, line in enumerate(lines):
                 place = _line(square, self.along, minimum(number, last))
                 if self.along == -1:

@@ -59,13 +59,19 @@ class Search(Kernel):
     last: bool
     index_type: str
 
-    def emit(self, k: Emitter, x: Tensor, result: Tensor, tiles: Tiles) -> None:
+    def emit(
+        self, k: Emitter, x: Tensor, result: Tensor, extremes: Tensor | None, tiles: Tiles
+    ) -> None:
+        """A task that sees only a part of the axis must be given the `extremes` of the whole."""
         for sweep in sweeps(k, self.plan, x.shape, tiles):
-            sweep.store(result, self._find(sweep, x).convert("int64"))
+            if extremes is None:
+                best = _reduced(sweep, self.kind, x, computed_as(x.dtype))
+            else:
+                best = sweep.load(extremes)
+            sweep.store(result, self._find(sweep, x, best).convert("int64"))
 
-    def _find(self, sweep: Sweep, x: Tensor) -> Vector:
+    def _find(self, sweep: Sweep, x: Tensor, best: Vector) -> Vector:
         k, (_, along_rows, lanes), dtype = sweep.k, self.plan, self.index_type
-        best = _reduced(sweep, self.kind, x, computed_as(x.dtype))
         choice = "max" if self.last else "min"
         nowhere = k.splat(_neutral(choice, dtype), dtype, lanes)
 

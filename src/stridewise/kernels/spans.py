@@ -47,8 +47,8 @@ def vectors(k: Emitter, span: Span, lanes: int) -> Iterator[tuple[Int, Int]]:
             yield whole, rest
 
 
-def lane_counts(k: Emitter, remaining: Int, lanes: int) -> Iterator[Int]:
-    """`for count in lane_counts(...)`: min(remaining, lanes), as a constant if masks are slow."""
+def whole_or_part(k: Emitter, remaining: Int, lanes: int) -> Iterator[Int]:
+    """Yields min(remaining, lanes). Where masks are slow, a whole vector gets its own branch."""
     if k.isa.has_masks:
         yield minimum(remaining, lanes)
         return

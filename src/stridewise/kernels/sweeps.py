@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.codegen import Emitter, Int, Tensor, Vector, is_constant
-from stridewise.kernels.spans import Span, Tiles, lane_counts, nest, task_spans, vectors
+from stridewise.kernels.spans import Span, Tiles, nest, task_spans, vectors, whole_or_part
 
 Combine = Callable[[Vector, Vector], Vector]
 
@@ -74,6 +74,11 @@ class Sweep:
                 total.value = combine(total.value, values)
         return [total.value.across(combine) if along_rows else total.value for total in totals]
 
+    def load(self, tensor: Tensor) -> Vector:
+        """Read what there is one of for each result. Along rows, every lane gets it."""
+        stride = 0 if self.plan.along_rows else tensor.strides[self.plan.kept - 1]
+        return tensor.at(*self.position).load(self.results, stride, self.plan.lanes)
+
     def store(self, tensor: Tensor, values: Vector) -> None:
         """Write the results. On the reduced axes, `tensor` has an element for each tile."""
         coordinates = (*self.position, *(span.number for span in self.spans))
@@ -86,5 +91,5 @@ def sweeps(k: Emitter, plan: Plan, shape: Sequence[Int], tiles: Tiles) -> Iterat
     (*outer, last), reduced = spans[: plan.kept], spans[plan.kept :]
     step = 1 if plan.along_rows else plan.lanes
     with nest(k, outer) as position, k.range(last.start, last.stop, step) as start:
-        for count in [1] if plan.along_rows else lane_counts(k, last.stop - start, step):
+        for count in [1] if plan.along_rows else whole_or_part(k, last.stop - start, step):
             yield Sweep(k, plan, (*position, start), count, reduced)

@@ -14,7 +14,7 @@ from stridewise.graph.fused import Formula
 from stridewise.kernels.formulas import apply_formula, maximum
 from stridewise.kernels.sink import Position, Sink, SinkArguments, Writer
 from stridewise.kernels.source import Piece, SourceArguments, readers
-from stridewise.kernels.spans import Span, Tiles, lane_counts, nest, task_spans
+from stridewise.kernels.spans import Span, Tiles, nest, task_spans, whole_or_part
 
 
 class Axis(NamedTuple):
@@ -218,7 +218,7 @@ class PlanarWindows(WindowKernel):
             box = _Box(k, self, axes, line[2:], [k.splat(self.neutral, lanes=wide)])
             base = bases.at(left // run).read()
             strip = k.variable(box.start[0])
-            for count in lane_counts(k, x.shape[4] - base, wide):
+            for count in whole_or_part(k, x.shape[4] - base, wide):
 
                 def leaf(place: tuple[Int, ...], count: Int = count) -> list[Vector]:
                     values = x.at(*line[:2], *place, base).load(count, lanes=wide)
@@ -228,7 +228,7 @@ class PlanarWindows(WindowKernel):
             values = self._across(k, strip.value, across, left, base, taps)
             if self.kind == "average":
                 values /= box.divisor(k.lanes) * across.weights.at(0, left).load()
-            for count in lane_counts(k, minimum(row.stop - left, run), k.lanes):
+            for count in whole_or_part(k, minimum(row.stop - left, run), k.lanes):
                 others = [each.at(*line, left).load(count, each.strides[4]) for each in operands]
                 result = apply_formula(k, self.epilogue, [values, *others])
                 output.at(*line, left).store(result, count, output.strides[4])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from stridewise.codegen import Kernel, Target, computed_as
@@ -16,7 +16,7 @@ from stridewise.lowering import costs
 from stridewise.lowering.context import Context
 from stridewise.lowering.launch import Argument, Launch, PlannedCall
 from stridewise.lowering.tiling import Tiling, cut, tile_count
-from stridewise.lowering.views import View, coalesce, innermost, new_view
+from stridewise.lowering.views import View, coalesce, innermost, new_view, row_major
 
 LONGEST_FLOAT32_SUM = 256
 """Terms in one lane. Longer sums are kept in float64."""
@@ -72,6 +72,13 @@ class _Sweeping:
         kept = cut(self.kept, tasks, {} if plan.along_rows else {last_kept: plan.lanes})
         return kept + cut(self.reduced, 1)
 
+    def partial_results(self, tiles: Tiling, dtype: str) -> View | None:
+        """Room for a result from each tile, if the reduced axes are cut."""
+        parts = tuple(count for _, count in tiles[self.plan.kept :])
+        inner = len(tiles) - 1 if self.plan.along_rows else self.plan.kept - 1
+        order = innermost(inner, len(tiles))
+        return new_view(dtype, self.kept + parts, order) if max(parts) > 1 else None
+
 
 def _arranged(target: Target, views: Sequence[View], axes: Shape, registers: int = 1) -> _Sweeping:
     """The first view decides the order, and the others broadcast to its shape."""
@@ -109,27 +116,32 @@ def lower_reduce(context: Context, node: Node) -> None:
 def reduce_into(context: Context, kind: str, x: View, axes: Shape, result: View) -> None:
     """Add the calls for a reduction. The result has the rank of `x`."""
     sweeping = _arranged(context.target, [x, result], axes, COLUMN_REGISTERS)
-    (x, result), plan, terms = sweeping.views, sweeping.plan, sweeping.terms
+    kernel = Reduction(sweeping.plan, kind, _accumulator(kind, x.dtype, sweeping.sum_type))
+    (x, result), terms = sweeping.views, sweeping.terms
     cycles = sweeping.cycles(context.target, 1, x.bytes)
     tiles = sweeping.tiles(cycles, in_parts=True)
-    accumulator = _accumulator(kind, x.dtype, sweeping.sum_type)
+    if partial := sweeping.partial_results(tiles, kernel.accumulator):
+        first = replace(kernel, kind="sum" if kind == "mean" else kind)
+        _add(context, kind, first, tiles, cycles, x=x, result=partial, terms=terms)
+        _combine_parts(context, kernel, partial, result, terms)
+    else:
+        _add(context, kind, kernel, tiles, cycles, x=x, result=result, terms=terms)
 
-    def add(kernel: Kernel, x: View, result: View, tiles: Tiling, cycles: float) -> None:
-        arguments: dict[str, Argument] = {"x": x, "result": result, "terms": terms, "tiles": tiles}
-        launch = Launch(kernel, arguments, tile_count(tiles), cycles)
-        context.add(PlannedCall("reduce", [launch], kind, flops=x.size))
 
-    parts = tuple(count for _, count in tiles[plan.kept :])
-    if max(parts) > 1:
-        order = innermost(x.rank - 1 if plan.along_rows else plan.kept - 1, x.rank)
-        partial = new_view(accumulator, sweeping.kept + parts, order)
-        first = Reduction(plan, "sum" if kind == "mean" else kind, accumulator)
-        add(first, x, partial, tiles, cycles)
-        x, result = partial, result.strided(partial.shape, result.strides)
-        rest = _Sweeping([x, result], plan)
-        cycles = rest.cycles(context.target, 1, x.bytes)
-        tiles = rest.tiles(cycles)
-    add(Reduction(plan, kind, accumulator), x, result, tiles, cycles)
+def _combine_parts(
+    context: Context, kernel: Reduction, partial: View, result: View, terms: int
+) -> None:
+    sweeping = _Sweeping([partial], kernel.plan)
+    cycles = sweeping.cycles(context.target, 1, partial.bytes)
+    tiles = sweeping.tiles(cycles)
+    _add(context, "of the parts", kernel, tiles, cycles, x=partial, result=result, terms=terms)
+
+
+def _add(
+    context: Context, detail: str, kernel: Kernel, tiles: Tiling, cycles: float, **named: Argument
+) -> None:
+    launch = Launch(kernel, {**named, "tiles": tiles}, tile_count(tiles), cycles)
+    context.add(PlannedCall("reduce", [launch], detail, flops=cast(View, named["x"]).size))
 
 
 def _accumulator(kind: str, dtype: str, sum_type: str) -> str:
@@ -141,13 +153,19 @@ def _accumulator(kind: str, dtype: str, sum_type: str) -> str:
 
 
 def _search(context: Context, op: Reduce, x: View, result: View) -> None:
-    sweeping = _arranged(context.target, [x, result], op.axes)
-    cycles = 2 * sweeping.cycles(context.target, 2, x.bytes)
-    index_type, tiles = "int32" if sweeping.terms < 1 << 30 else "int64", sweeping.tiles(cycles)
-    kernel = Search(sweeping.plan, op.kind.removeprefix("arg"), op.last, index_type)
-    arguments: dict[str, Argument] = {"x": sweeping.views[0], "result": sweeping.views[1]}
-    launch = Launch(kernel, {**arguments, "tiles": tiles}, tile_count(tiles), cycles)
-    context.add(PlannedCall("reduce", [launch], op.kind, flops=x.size))
+    sweeping, kind = _arranged(context.target, [x, result], op.axes), op.kind.removeprefix("arg")
+    (x, result), plan = sweeping.views, sweeping.plan
+    kernel = Search(plan, kind, op.last, "int32" if sweeping.terms < 1 << 30 else "int64")
+    cycles = sweeping.cycles(context.target, 4, x.bytes)
+    tiles = sweeping.tiles(cycles, in_parts=True)
+    if partial := sweeping.partial_results(tiles, "int64"):
+        extremes = new_view(x.dtype, (*sweeping.kept, 1), row_major(x.rank))
+        reduce_into(context, kind, x, (plan.kept,), extremes)
+        _add(context, op.kind, kernel, tiles, cycles, x=x, result=partial, extremes=extremes)
+        choice = Reduction(plan, "max" if op.last else "min", "int64")
+        _combine_parts(context, choice, partial, result, sweeping.terms)
+    else:
+        _add(context, op.kind, kernel, tiles, cycles, x=x, result=result, extremes=None)
 
 
 def lower_rows(context: Context, node: Node) -> None:
