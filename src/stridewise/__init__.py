@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stridewise.compiling import compile, load
     from stridewise.model import Model
     from stridewise.report import Report
+    from stridewise.volumes import segment
 
 __all__ = [
     "Cancel",
@@ -40,11 +41,18 @@ __all__ = [
     "onnx_backend",
     "ops",
     "plan",
+    "segment",
 ]
 
 # These load on first use, so that importing the package costs neither NumPy nor LLVM.
 _SUBMODULES = ("onnx_backend", "ops", "plan")
-_HOMES = {"compile": "compiling", "load": "compiling", "Model": "model", "Report": "report"}
+_HOMES = {
+    "compile": "compiling",
+    "load": "compiling",
+    "Model": "model",
+    "Report": "report",
+    "segment": "volumes",
+}
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 

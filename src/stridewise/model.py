@@ -36,6 +36,7 @@ class Model:
         *,
         progress: Progress | None = None,
         executor: Executor | None = None,
+        compiler: Compiler | None = None,
     ) -> None:
         """`imported` holds a simplified graph. Models that share an executor share its arenas."""
         self._imported, self._options = imported, options
@@ -44,7 +45,7 @@ class Model:
         self._roles = tuple(f"input {quoted(name)}" for name in self._names)
         self._shaping = tuple(passes.shaping_inputs(imported.graph))
         dynamic = any(isinstance(size, str) for port in self.inputs for size in port.shape)
-        self._compiler = Compiler(
+        self._compiler = compiler or Compiler(
             precision=options.precision,
             winograd=options.winograd,
             threads=self.threads,
@@ -188,6 +189,19 @@ class Model:
         if precision == "bfloat16" and not target.isa.has_bfloat16_dot:
             notes.append(f"The {target.name} target has no bfloat16 instruction: expect no gain.")
         return Report.of(prepared.program, seconds, target.name, self.threads, precision, notes)
+
+
+def imported_of(model: Model) -> Imported:
+    """A model's graph and ports, for the parts of this package that build on it."""
+    return model._imported
+
+
+def sibling(
+    model: Model, *, imported: Imported | None = None, executor: Executor | None = None
+) -> Model:
+    """With a part of the graph, or on other threads. It shares the model's packed weights."""
+    imported, executor = imported or model._imported, executor or model._executor
+    return Model(imported, model._options, executor=executor, compiler=model._compiler)
 
 
 def _unpickle(content: bytes, options: Options) -> Model:

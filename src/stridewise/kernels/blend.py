@@ -1,0 +1,132 @@
+"""Adds up the predictions of overlapping windows, which come in the order of a loop nest.
+
+Each axis has a carry, which holds what the next window along that axis will add to. A voxel
+gathers the carries from the innermost loop outwards, and stops in the first whose next window
+covers it. A voxel that passes them all is finished. So nothing is ever cleared, and nothing is
+kept that no later window overlaps.
+
+Tensors are [channel, depth, height, width], with a contiguous last axis.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stridewise.codegen import (
+    Bool,
+    Emitter,
+    Index,
+    Int,
+    Kernel,
+    Tensor,
+    choose,
+    equal,
+    is_constant,
+    maximum,
+    minimum,
+    unravel,
+)
+from stridewise.kernels.spans import Span, nest, vectors
+
+Carry = tuple[Tensor, Tensor, Index, Index]
+"""Where to read, where to write, how many planes the last window left, and how many finish now."""
+
+_PARTS = 3
+"""A carry's two lengths cut an axis into so many parts."""
+
+
+@dataclass(frozen=True)
+class Blend(Kernel):
+    """A task takes one channel. One more than the prediction has sums the weights themselves.
+
+    It walks every axis upwards, so a carry can be shifted down in place.
+    """
+
+    order: tuple[int, ...]
+    """Of the loops over the windows, outermost first."""
+
+    def emit(
+        self,
+        k: Emitter,
+        prediction: Tensor,
+        weight: Tensor,
+        terms: Index,
+        carries: tuple[Carry | None, ...],
+        finished: Tensor,
+    ) -> None:
+        channels = prediction.shape[0]
+        source = _channel(prediction, minimum(k.task, channels - 1))
+        for *rows, width in _boxes(k, weight.shape, carries):
+            corner = [span.start for span in (*rows, width)]
+            addends, target = self._route(k, corner, carries, _channel(finished, k.task))
+            with nest(k, rows) as row:
+                for x, count in vectors(k, width, k.lanes):
+                    values = source.at(*row, x).load(count)
+                    values = values.only_if(k.task < channels, k.splat(terms))
+                    total = k.variable(values * weight.at(*row, x).load(count))
+                    for is_held, addend in addends:
+                        with k.when(is_held):
+                            total.value += addend.at(*row, x).load(count)
+                    target.at(*row, x).store(total.value, count)
+
+    def _route(
+        self, k: Emitter, corner: list[Int], carries: tuple[Carry | None, ...], target: Tensor
+    ) -> tuple[list[tuple[Bool, Tensor]], Tensor]:
+        """What is added to the voxels of the box at this corner, and where their sums go."""
+        addends: list[tuple[Bool, Tensor]] = []
+        arrives: Bool = True
+        for axis in reversed(self.order):
+            if (carry := carries[axis]) is None:
+                continue
+            earlier, later, held, step = carry
+            addends.append((arrives & (held > corner[axis]), _channel(earlier, k.task)))
+            stays, kept = arrives & (step <= corner[axis]), _channel(later, k.task)
+            origin = (kept.origin + -step * kept.strides[axis]).only_if(stays, target.origin)
+            pairs = zip(kept.strides[:-1], target.strides[:-1], strict=True)
+            target = Tensor(origin, (), (*(choose(stays, *pair) for pair in pairs), 1))
+            arrives = arrives & (step > corner[axis])
+        return addends, target
+
+
+@dataclass(frozen=True)
+class Accumulate(Kernel):
+    """Adds a term, which may run backwards along any axis, to a total. A task takes one channel."""
+
+    is_first: bool
+    is_reversed: bool
+    """Whether the term's last axis has the stride -1."""
+
+    def emit(self, k: Emitter, term: Tensor, total: Tensor) -> None:
+        *rows, width = (Span(0, size) for size in total.shape[1:])
+        with nest(k, rows) as row:
+            for x, count in vectors(k, width, k.lanes):
+                source, target = term.at(k.task, *row, x), total.at(k.task, *row, x)
+                if self.is_reversed and is_constant(count, k.lanes):
+                    values = (source + (1 - k.lanes)).load().shuffle(range(k.lanes)[::-1])
+                else:
+                    values = source.load(count, term.strides[-1])
+                target.store(values if self.is_first else values + target.load(count), count)
+
+
+def _channel(tensor: Tensor, number: Int) -> Tensor:
+    return Tensor(tensor.at(number), (), (*tensor.strides[1:-1], 1))
+
+
+def _boxes(
+    k: Emitter, patch: tuple[Int, ...], carries: tuple[Carry | None, ...]
+) -> Iterator[list[Span]]:
+    """`for spans in _boxes(...)`: the parts of a window whose voxels all take the same route."""
+    counts = [1 if carry is None else _PARTS for carry in carries]
+    with k.range(counts[0] * counts[1] * counts[2]) as box:
+        axes = zip(patch, carries, unravel(box, tuple(counts)), strict=True)
+        yield [_part(size, carry, number) for size, carry, number in axes]
+
+
+def _part(size: Int, carry: Carry | None, number: Int) -> Span:
+    if carry is None:
+        return Span(0, size)
+    low, high = minimum(*carry[2:]), maximum(*carry[2:])
+    is_first, is_second = equal(number, 0), equal(number, 1)
+    return Span(
+        choose(is_first, 0, choose(is_second, low, high)),
+        choose(is_first, low, choose(is_second, high, size)),
+    )

@@ -1,0 +1,59 @@
+"""Takes a net's closing pointwise convolution off, so that it can run after the blending.
+
+It is linear, so it commutes with a weighted mean. With more classes than features, blending the
+features moves less memory, and the layer runs once per voxel and not once per window.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.formats.imported import Port
+from stridewise.graph import Conv, Node
+from stridewise.model import Model, imported_of, sibling
+
+_BODIES = weakref.WeakKeyDictionary[Model, Model]()
+
+
+class Head(NamedTuple):
+    weight: Array
+    """[classes, features]"""
+    bias: Array
+
+
+def head_of(model: Model) -> Head | None:
+    """The layer that makes the first output, if that is a plain pointwise convolution."""
+    if (node := _closing_layer(model)) is None:
+        return None
+    weight, *bias = (np.asarray(term.data, np.float32) for term in node.inputs[1:])
+    return Head(weight.reshape(weight.shape[:2]), *bias or [np.zeros(len(weight), np.float32)])
+
+
+def body_of(model: Model) -> Model:
+    """The model up to its head."""
+    if (node := _closing_layer(model)) is None:
+        return model
+    if model not in _BODIES:
+        imported, features = imported_of(model), node.inputs[0]
+        graph = replace(imported.graph, outputs=(features,))
+        outputs = (Port.of("features", features),)
+        body = replace(imported, graph=graph, outputs=outputs, structure=0)
+        _BODIES[model] = sibling(model, imported=body)
+    return _BODIES[model]
+
+
+def _closing_layer(model: Model) -> Node | None:
+    graph = imported_of(model).graph
+    node = graph.producers().get(graph.outputs[0])
+    if node is None or node.late or not isinstance(conv := node.op, Conv):
+        return None
+    is_pointwise = {*node.inputs[1].shape[2:], *conv.strides, conv.groups} == {1}
+    is_constant = all(term.data is not None for term in node.inputs[1:])
+    return (
+        node if is_pointwise and is_constant and not any(conv.pads_begin + conv.pads_end) else None
+    )

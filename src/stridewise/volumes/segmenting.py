@@ -1,0 +1,181 @@
+"""A whole volume through a net, window by window."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stridewise.arrays import Blank, is_tensor, to_numpy, to_torch
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.model import Model
+from stridewise.programs import require_memory
+from stridewise.volumes import boxes
+from stridewise.volumes.blending import Piece
+from stridewise.volumes.networks import Ensemble, Network
+from stridewise.volumes.reading import checked_volume
+from stridewise.volumes.readout import Readout
+from stridewise.volumes.sweeping import Pieces, Progress, Sweep
+from stridewise.volumes.windows import AXES, Windows
+
+
+def segment(
+    model: Model | Sequence[Model],
+    volume: Any,
+    *,
+    patch: Sequence[int],
+    overlap: float | Sequence[float] = 0.5,
+    mirror: Sequence[int] = (),
+    output: str = "labels",
+    regions: Sequence[int] | None = None,
+    out: Any = None,
+    progress: Progress | None = None,
+    cancel: Cancel | None = None,
+    client: Any = None,
+) -> Any:
+    """Run a net over overlapping windows of a volume, and blend them as nnU-Net does.
+
+    Args:
+        model: A model, or a list of them whose logits are averaged.
+        volume: (channels, *space). It may be memory-mapped, or a zarr array.
+        patch: The size of a window. Two sizes take a 3-D volume slice by slice.
+        overlap: The least fraction of a patch that neighbours share: one, or one per axis.
+        mirror: Axes of the patch. The logits are averaged over every combination of flips.
+        output: "labels", of shape (*space), or "logits" or "probabilities", (classes, *space).
+        regions: The label that each sigmoid output paints, in order, in place of an argmax.
+        out: An array to fill and return, which may also lie on disk.
+        progress: Called with the windows done so far and their total.
+        cancel: Stops the work, with `Cancelled`.
+        client: A Dask client, whose workers then do the work.
+    """
+    source = checked_volume(volume)
+    windows = Windows.spread(source.shape[1:], patch, overlap)
+    network = Ensemble(model, (source.shape[0], *windows.patch[-len(patch) :]), mirror)
+    result = segment_windows(
+        network, source, windows, output=output, regions=regions, out=out,
+        progress=progress, cancel=cancel, client=client,
+    )  # fmt: skip
+    return to_torch(result) if out is None and is_tensor(volume) else result
+
+
+def segment_windows(
+    network: Network,
+    volume: Any,
+    windows: Windows,
+    *,
+    output: str = "labels",
+    regions: Sequence[int] | None = None,
+    out: Any = None,
+    progress: Progress | None = None,
+    cancel: Cancel | None = None,
+    client: Any = None,
+) -> Any:
+    """As `segment`, for any network and any windows."""
+    readout = Readout.of(output, network.classes, regions)
+    sweep = _sweep(network, volume, windows, readout, progress, cancel)
+    shape = (*readout.leading, *windows.shape)
+    if out is None:
+        blank = Blank(readout.dtype.name, shape, channels_last=False)
+        require_memory(blank.nbytes)
+        out, _ = blank.allocate()
+    target, added = _checked_out(out, shape, readout, sweep.volume), AXES - len(windows.shape)
+    with closing(_pieces(sweep, client, slabs=False)) as pieces:
+        is_chunked = client is None and not isinstance(target, np.ndarray)
+        for box, values in _joined(pieces, sweep.windows.loops[:-1]) if is_chunked else pieces:
+            part = values.reshape(*readout.leading, *boxes.shape_of(box[added:]))
+            target[boxes.index(box[added:])] = part
+    return out
+
+
+def logit_slabs(
+    network: Network,
+    volume: Any,
+    windows: Windows,
+    *,
+    progress: Progress | None = None,
+    cancel: Cancel | None = None,
+    client: Any = None,
+) -> Iterator[tuple[int, Array]]:
+    """The logits in order, a few planes of the first axis at a time, and where those start.
+
+    Each slab is (classes, planes, *the other sizes), and belongs to the caller.
+    """
+    readout, axis = Readout("logits", network.classes), AXES - len(windows.shape)
+    sweep = _sweep(network, volume, replace(windows, order=None), readout, progress, cancel)
+    with closing(_pieces(sweep, client, slabs=axis == 0)) as pieces:
+        for box, values in _joined(pieces, range(axis + 1)):
+            yield box[axis].start, values.squeeze(tuple(range(1, axis + 1)))
+
+
+def _sweep(
+    network: Network,
+    volume: Any,
+    windows: Windows,
+    readout: Readout,
+    progress: Progress | None,
+    cancel: Cancel | None,
+) -> Sweep:
+    volume = checked_volume(volume)
+    if tuple(volume.shape[1:]) != windows.shape:
+        raise InputError(
+            f"volume has shape {volume.shape}, but the windows are for {windows.shape}."
+        )
+    if not (progress is None or callable(progress)):
+        raise InputError(f"progress is {progress!r}. Pass a function of (done, total).")
+    if not isinstance(cancel, Cancel | None):
+        raise InputError(f"cancel is a {type(cancel).__name__}. Pass a stridewise.Cancel.")
+    return Sweep(network, volume, windows.in_three_axes(), readout, progress, cancel)
+
+
+def _pieces(sweep: Sweep, client: Any, *, slabs: bool) -> Pieces:
+    if client is None:
+        return sweep.pieces(slabs=slabs)
+    from stridewise.volumes import cluster
+
+    return cluster.pieces(sweep, client)
+
+
+def _joined(pieces: Iterable[Piece], axes: Iterable[int]) -> Iterator[Piece]:
+    """Each run of pieces that have the same place on these axes, as one."""
+    kept = list(axes)
+    for _, run in itertools.groupby(pieces, lambda piece: [piece.box[axis] for axis in kept]):
+        first, *rest = parts = list(run)
+        if not rest:
+            yield first
+            continue
+        box = tuple(range(a.start, b.stop) for a, b in zip(first.box, rest[-1].box, strict=True))
+        values = np.empty((*first.values.shape[:-AXES], *boxes.shape_of(box)), first.values.dtype)
+        for part in parts:
+            values[boxes.index(part.box, box)] = part.values
+        yield Piece(box, values)
+
+
+def _checked_out(out: Any, shape: tuple[int, ...], readout: Readout, volume: Any) -> Any:
+    """What to assign the result to."""
+    target = to_numpy(out, "out") if is_tensor(out) else out
+    if not all(hasattr(target, name) for name in ("shape", "dtype", "__setitem__")):
+        raise InputError(f"out is a {type(out).__name__}. Pass an array of shape {shape}.")
+    if tuple(target.shape) != shape:
+        raise InputError(f"out has shape {tuple(target.shape)}, but the result has {shape}.")
+    dtype = np.dtype(target.dtype)
+    if not readout.gives_labels:
+        if dtype.kind != "f":
+            raise InputError(f"out is {dtype.name}, but the result is floats. Pass float32.")
+    elif dtype.kind not in "iu" or np.iinfo(dtype).max < readout.largest_label:
+        raise InputError(
+            f"out is {dtype.name}, but labels are whole numbers up to {readout.largest_label}. "
+            f"Pass {readout.dtype.name}."
+        )
+    is_array = isinstance(target, np.ndarray)
+    if not target.flags.writeable if is_array else getattr(target, "read_only", False):
+        raise InputError('out is read-only. Open it with the mode "r+".')
+    are_arrays = is_array and isinstance(volume, np.ndarray)
+    if target is volume or (are_arrays and np.may_share_memory(target, volume)):
+        raise InputError("out shares memory with the volume, which later windows still read.")
+    return target

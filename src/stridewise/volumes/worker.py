@@ -1,0 +1,82 @@
+"""What a Dask worker does with a block."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise import plan, settings
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array
+from stridewise.errors import Cancelled
+from stridewise.volumes import boxes
+from stridewise.volumes.networks import Network
+from stridewise.volumes.readout import Readout
+from stridewise.volumes.sweeping import Sweep
+from stridewise.volumes.windows import Windows
+
+_WATCH_SECONDS = 0.1
+
+_loaded: dict[str, Network] = {}
+"""The latest network, by its key."""
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Assignment:
+    voxels: Array
+    """All of the volume that the block's windows cover."""
+    corner: tuple[int, ...]
+    """Of the block, among those."""
+    windows: Windows
+    readout: Readout
+    network_key: str
+    crowd: int
+    """How many workers share this one's cores."""
+    topic: str
+    number: int
+    """Progress is announced under the topic, with the block's number."""
+
+
+def run_block(pickled_network: bytes, job: Assignment) -> Array:
+    import distributed
+
+    worker: Any = distributed.get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    result = np.empty((*job.readout.leading, *job.windows.shape), job.readout.dtype)
+    done = announced = 0
+
+    def note(windows: int, _: int) -> None:
+        nonlocal done
+        done = windows
+
+    def segment_block(cancel: Cancel) -> None:
+        threads = max(1, settings.default_threads() // job.crowd)
+        network = _network(job.network_key, pickled_network, threads)
+        sweep = Sweep(network, job.voxels, job.windows, job.readout, note, cancel, job.corner)
+        for box, values in sweep.pieces():
+            result[boxes.index(box)] = values
+
+    def watch() -> None:
+        nonlocal announced
+        if task.state == "cancelled":  # Dask itself would let the task run to its end
+            raise Cancelled("Nobody waits for this block any more.")
+        if done > announced:
+            announced = done
+            worker.log_event(job.topic, (job.number, announced))
+
+    plan.run(plan.Step(segment_block, reporters=[plan.Reporter(watch, _WATCH_SECONDS)]))
+    return result
+
+
+def _network(key: str, pickled: bytes, threads: int) -> Network:
+    with _loading:
+        if key not in _loaded:
+            _loaded.clear()
+            _loaded[key] = pickle.loads(pickled)
+        _loaded[key] = _loaded[key].with_threads(threads)
+        return _loaded[key]

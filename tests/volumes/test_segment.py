@@ -1,0 +1,236 @@
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+import zarr
+from volume_tools import assert_labels_follow, blended_logits, tiny_net
+
+import stridewise as sw
+from harness import Guarded, assert_close, noise
+from stridewise.volumes import Ensemble, Windows, blending, logit_slabs, segment_windows, sweeping
+from stridewise.volumes.blending import Blender
+from stridewise.volumes.launching import Launcher
+from stridewise.volumes.readout import Readout
+
+PATCH = (6, 5, 19)
+VOLUME = noise(1, 15, 12, 40)
+
+
+def expected(models, volume=VOLUME, patch=PATCH, overlap=0.5, mirror=()):
+    return blended_logits(models, volume, Windows.spread(volume.shape[1:], patch, overlap), mirror)
+
+
+@pytest.mark.parametrize(
+    ("space", "patch", "overlap"),
+    [
+        ((15, 12, 40), PATCH, 0.5),
+        ((15, 12, 40), PATCH, (0, 0.8, 0.2)),
+        ((12, 10, 38), PATCH, 0),
+        ((7, 8, 150), PATCH, 0.5),  # the last axis becomes the outermost loop
+        ((3, 12, 8), PATCH, 0.5),
+        ((1, 1, 1), PATCH, 0.5),
+        (PATCH, PATCH, 0.5),
+        ((12, 40), (5, 19), 0.5),
+        ((3, 12, 40), (5, 19), 0.3),
+        ((50,), (19,), 0.99),
+    ],
+    ids=str,
+)
+def test_logits_and_labels(space, patch, overlap):
+    net, volume = tiny_net(len(patch), 7), noise(1, *space)
+    logits = expected([net], volume, patch, overlap)
+    assert_close(sw.segment(net, volume, patch=patch, overlap=overlap, output="logits"), logits)
+    labels = sw.segment(net, volume, patch=patch, overlap=overlap)
+    assert (labels.shape, labels.dtype) == (space, np.uint8)
+    assert_labels_follow(labels, logits)
+
+
+@pytest.mark.parametrize(
+    ("classes", "folds", "mirror", "has_head"),
+    [
+        (3, 1, (), False),
+        (3, 2, (2,), False),
+        (7, 1, (0, 1, 2), True),
+        (7, 2, (), False),
+        (300, 2, (1,), True),
+    ],
+)
+def test_mirrors_and_folds(classes, folds, mirror, has_head):
+    nets = [tiny_net(3, classes, seed=seed) for seed in range(folds)]
+    assert (Ensemble(nets, (1, *PATCH), mirror).head is not None) == has_head
+    volume = VOLUME[:, :8, :7, :25]
+    logits = expected(nets, volume, overlap=0.2, mirror=mirror)
+    options = {"patch": PATCH, "overlap": 0.2, "mirror": mirror}
+    assert_close(sw.segment(nets, volume, output="logits", **options), logits)
+    labels = sw.segment(nets, volume, **options)
+    assert labels.dtype == (np.uint16 if classes > 256 else np.uint8)
+    assert_labels_follow(labels, logits)
+
+
+def test_mirror_axes_are_those_of_a_flat_patch():
+    net, volume = tiny_net(2, 3, channels=2), noise(2, 3, 9, 30)
+    logits = sw.segment(net, volume, patch=(5, 19), mirror=[0], output="logits")
+    assert_close(logits, expected([net], volume, (5, 19), mirror=(0,)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_windows_of_ones_own(order):
+    starts = ((-2, 1, 1, 7, 9), (0, 2, 3, 8), (0, 19, 20, 21))
+    windows = Windows(VOLUME.shape[1:], starts, np.exp(noise(*PATCH)), order)
+    logits = segment_windows(Ensemble(tiny_net(), (1, *PATCH)), VOLUME, windows, output="logits")
+    assert_close(logits, blended_logits([tiny_net()], VOLUME, windows))
+
+
+@pytest.mark.parametrize(
+    ("space", "patch", "overlap"),
+    [
+        ((20, 12, 40), PATCH, 0.7),
+        ((12, 4, 40), PATCH, 0),
+        ((3, 12, 40), PATCH, 0.5),
+        ((3, 12, 40), (5, 19), 0.5),
+        ((12, 40), (5, 19), 0.5),
+    ],
+    ids=str,
+)
+def test_slabs_come_in_order(space, patch, overlap, monkeypatch):
+    monkeypatch.setattr(sweeping, "SLAB_BYTES", 30_000)
+    net, volume = tiny_net(len(patch), 7), noise(1, *space)
+    windows = Windows.spread(space, patch, overlap)
+    starts, slabs = zip(*logit_slabs(Ensemble(net, (1, *patch)), volume, windows), strict=True)
+    assert len(slabs) > 1
+    assert list(starts) == [0, *itertools.accumulate(slab.shape[1] for slab in slabs[:-1])]
+    assert_close(np.concatenate(slabs, 1), blended_logits([net], volume, windows))
+
+
+def test_the_kernels_on_each_target(target):
+    windows = Windows.spread((9, 7, 30), PATCH)
+    launcher, head = Launcher(2, target=target), noise(7, 4)
+    blender, truth = Blender(windows, 3, launcher), noise(3, *windows.shape)
+    logits = np.einsum("cf,f...->c...", head[:, :-1], truth) + head[:, -1, None, None, None]
+    powers = np.exp(logits - logits.max(0))
+    results = {
+        Readout("argmax", 7): logits.argmax(0).astype(np.uint8),
+        Readout("softmax", 7): powers / powers.sum(0),
+    }
+    for numbers in windows:
+        prediction = Guarded.copy_of(truth[:, *np.ix_(*windows.box(numbers))].copy())
+        box, sums = blender.add(numbers, prediction.array)
+        for readout, result in results.items():
+            values = readout.apply(Guarded.copy_of(sums).array, head, launcher)
+            assert_close(values, result[..., *np.ix_(*box)], 5e-6)
+
+
+def test_regions_paint_in_order():
+    logits = sw.segment(tiny_net(), VOLUME, patch=PATCH, output="logits")
+    painted = np.zeros(logits.shape[1:], np.uint16)
+    for label, region in zip((4, 500, 2), logits, strict=True):
+        painted[region > 0] = label
+    options = {"patch": PATCH, "regions": (4, 500, 2)}
+    labels = sw.segment(tiny_net(), VOLUME, **options)
+    np.testing.assert_array_equal(labels, painted, strict=True)
+    chances = sw.segment(tiny_net(), VOLUME, output="probabilities", **options)
+    assert_close(chances, 1 / (1 + np.exp(-logits)))
+
+
+def test_arrays_on_disk(tmp_path):
+    volume = noise(1, 15, 12, 40, dtype="int16")
+    labels = sw.segment(tiny_net(), volume.astype(np.float32), patch=PATCH)
+    np.save(tmp_path / "in.npy", np.asfortranarray(volume.astype(">i2")))
+    out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.int32, labels.shape)
+    assert sw.segment(tiny_net(), np.load(tmp_path / "in.npy", "r"), patch=PATCH, out=out) is out
+    np.testing.assert_array_equal(out, labels)
+    source = zarr.create_array(tmp_path / "in.zarr", data=volume, chunks=(1, 8, 8, 32))
+    out = zarr.create_array(tmp_path / "o.zarr", shape=labels.shape, dtype="u1", chunks=(8, 8, 32))
+    sw.segment(tiny_net(), source, patch=PATCH, out=out)
+    np.testing.assert_array_equal(out[:], labels)
+
+
+def test_torch_in_gives_torch_out():
+    import torch
+
+    labels = sw.segment(tiny_net(), torch.from_numpy(VOLUME), patch=PATCH)
+    assert torch.equal(labels, torch.from_numpy(sw.segment(tiny_net(), VOLUME, patch=PATCH)))
+
+
+def test_memory_follows_the_cross_section(monkeypatch):
+    kept, allocate = [], blending.working_array
+    monkeypatch.setattr(blending, "working_array", lambda *a: kept.append(allocate(*a)) or kept[-1])
+
+    def peak(length):
+        volume = np.broadcast_to(np.float32(1), (1, 32, 32, length))
+        out = np.empty(volume.shape[1:], np.uint16)
+        kept.clear()
+        tracemalloc.start()
+        sw.segment(tiny_net(3, 300), volume, patch=(16, 16, 16), overlap=0.25, out=out)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size + sum(array.nbytes for array in kept)
+
+    peak(30)  # compiles
+    assert peak(600) < 32 * 32 * 600 * 2  # less than even the labels take
+
+
+def test_progress_and_cancelling():
+    seen, cancel = [], sw.Cancel()
+
+    def progress(done, total):
+        seen.append((done, total))
+        if done == 3:
+            cancel.set()
+
+    with pytest.raises(sw.Cancelled):
+        sw.segment(tiny_net(), VOLUME, patch=PATCH, progress=progress, cancel=cancel)
+    assert seen == [(done, 64) for done in range(4)]
+    sw.segment(tiny_net(), VOLUME, patch=PATCH, progress=progress)
+    assert seen[-1] == (64, 64)
+
+
+def spoiled(value):
+    volume = VOLUME.copy()
+    volume[0, 9, 2, 33] = value
+    return volume
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"volume": VOLUME[0]}, r"Add the channel axis"),
+        ({"volume": VOLUME[None]}, "do not go with the patch"),
+        ({"volume": VOLUME[:, :0]}, "empty"),
+        ({"volume": noise(2, 9, 9, 9)}, "the volume's channels"),
+        ({"volume": VOLUME.astype(complex)}, "real numbers"),
+        ({"volume": "scan.nii"}, "not an array"),
+        ({"volume": spoiled(np.nan)}, r"nan in channel 0 at \(9, 2, 33\)"),
+        ({"model": "net.onnx"}, "what stridewise.compile gives"),
+        ({"model": []}, "empty"),
+        ({"patch": 8}, "whole numbers"),
+        ({"patch": (8, 0, 8)}, "positive"),
+        ({"overlap": 1}, "not including 1"),
+        ({"overlap": (0.5, 0.5)}, "3 of them"),
+        ({"mirror": (3,)}, "0 to 2"),
+        ({"mirror": True}, "whole numbers"),
+        ({"output": "mask"}, '"labels"'),
+        ({"regions": (1, 2)}, "3 outputs"),
+        ({"out": np.empty((15, 12), np.uint8)}, r"result has \(15, 12, 40\)"),
+        ({"out": np.empty((15, 12, 40), bool)}, "Pass uint8"),
+        ({"out": np.broadcast_to(np.uint8(0), (15, 12, 40))}, "read-only"),
+        ({"out": VOLUME[0].view(np.int32)}, "shares memory"),
+        ({"progress": True}, "function"),
+        ({"client": "localhost"}, "dask.distributed.Client"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(sw.InputError, match=message):
+        sw.segment(**{"model": tiny_net(), "volume": VOLUME, "patch": PATCH, **change})
+
+
+def test_models_that_do_not_fit():
+    with pytest.raises(sw.InputError, match="same net"):
+        sw.segment([tiny_net(), tiny_net(3, 7)], VOLUME, patch=PATCH)
+    with pytest.raises(sw.InputError, match=r"takes \(1, 1, 6, 5, 19\)"):
+        sw.segment(tiny_net(patch=PATCH), VOLUME, patch=(8, 8, 8))
+    with pytest.raises(sw.InputError, match=r"regions=\[1\]"):
+        sw.segment(tiny_net(3, 1), VOLUME, patch=PATCH)
+    with pytest.raises(sw.ModelError, match="infinity"):
+        sw.segment(tiny_net(), spoiled(3e38), patch=PATCH)
