@@ -25,8 +25,14 @@ def widen(stored: Vector, dtype: str) -> Vector:
 
 
 def narrow(values: Vector, dtype: str) -> Vector:
-    """The uint16 bit patterns of the nearest `dtype` values, with ties to even."""
+    """The uint16 bit patterns of the nearest `dtype` values, with ties to even.
+
+    The bfloat16 instruction flushes denormals, as the task loop has all arithmetic do.
+    """
     word = values.reinterpret("uint32")
+    if dtype == "bfloat16" and values.function.isa.has_bfloat16_dot and values.lanes == 16:
+        name = values.function.intrinsic("x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", values)
+        return Vector(values.function, name, dtype, values.lanes).reinterpret("uint16")
     if dtype == "bfloat16":
         rounded = (word + 0x7FFF + ((word >> 16) & 1)) >> 16
         return values.is_nan().select(word.like(0x7FC0), rounded).convert("uint16")
@@ -43,11 +49,7 @@ def narrow(values: Vector, dtype: str) -> Vector:
 
 def pair_up(values: Vector) -> Vector:
     """Round to bfloat16, and pack each two neighbouring lanes into one uint32."""
-    function = values.function
-    if not function.isa.has_bfloat16_dot:
-        return narrow(values, "bfloat16").reinterpret("uint32")
-    name = function.intrinsic("x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", values)
-    return Vector(function, name, "bfloat16", values.lanes).reinterpret("uint32")
+    return narrow(values, "bfloat16").reinterpret("uint32")
 
 
 def dot_pairs(left: Vector, right: Vector, sums: Vector) -> Vector:

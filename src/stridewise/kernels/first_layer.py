@@ -9,6 +9,7 @@ from stridewise.codegen import (
     Kernel,
     Pointer,
     Tensor,
+    is_constant,
     maximum,
     minimum,
     unravel,
@@ -21,6 +22,8 @@ from stridewise.kernels.sink import Sink, SinkArguments
 from stridewise.kernels.source import Piece, Reader, SourceArguments, readers
 from stridewise.kernels.tasks import Split, share_of
 from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts
+
+ROWS_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -78,12 +81,11 @@ class FirstLayer(Kernel):
                     tile = RegisterTile(k, self.tile, lane_counts(count, k.lanes))
                     panel = weights.at(group, first_channel // panel_width)
                     for tap, _ in _live_taps(k, window, inputs[0].tensor, d, h):
-                        with k.range(tap * channels, (tap + 1) * channels) as line_number:
-                            left = k.scratch + line_number * pitch + x * self.stride
-                            right = panel + line_number * (self.taps * panel_width)
-                            tile.multiply(
-                                left, self.stride, right, self.taps, depth_pitch=self.dilation
-                            )
+                        lines = (tap * channels, (tap + 1) * channels)
+                        # Not unrolled: LLVM would keep the pixels that taps share, and spill sums.
+                        with k.range(*lines) as n, k.range(self.taps) as t:
+                            left = k.scratch + n * pitch + x * self.stride + t * self.dilation
+                            tile.step(left, self.stride, panel + (n * self.taps + t) * panel_width)
                     channel = group * self.out_channels + first_channel
                     with output.channels(channel, tile.counts) as writer:
                         writer.put_run((sample, d, h, start + x), tile.sums, width - start - x)
@@ -94,6 +96,7 @@ class FirstLayer(Kernel):
         """The input's pixels from `first` on, with zeros for those that are not there."""
         tensor, room = reader.tensor, self.line_pitch(k.lanes) - k.lanes
         operands = [each.at(*place[:2]).broadcast() for each in reader.operands]
+        row_stride = tensor.strides[2 if is_constant(tensor.shape[3], 1) else 3]
         start = minimum(maximum(-first, 0), room)
         stop = maximum(minimum(tensor.shape[4] - first, room), start)
         with k.range(0, start, k.lanes) as x:
@@ -103,6 +106,7 @@ class FirstLayer(Kernel):
                 count = k.lanes if is_whole else stop - x
                 stored = tensor.at(*place, first + x).load(count, tensor.strides[4])
                 (line + x).store(apply_formula(k, reader.piece.prologue, [stored, *operands]))
+            (tensor.at(*place, first + x) + ROWS_AHEAD * row_stride).prefetch(level=2)
         with k.range(stop, room, k.lanes) as x:
             (line + x).store(k.splat(0))
 

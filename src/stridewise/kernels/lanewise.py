@@ -202,15 +202,14 @@ class _Task:
         k, kernel, width = self.k, self.kernel, self.axes[2]
         is_depthwise = kernel.group_inputs == kernel.group_outputs == 1
         groups = [min(lane // kernel.group_outputs, self.together - 1) for lane in range(k.lanes)]
-        for member in range(kernel.group_inputs):
+        with k.range(kernel.group_inputs) as member:
             first = weights + member * (width.taps * k.lanes)
             factors = [(first + tap * k.lanes).load() for tap in range(taps)]
+            picks = k.vector([group * kernel.group_inputs for group in groups], "int32")
+            picks += k.splat(member, "int32")
             for x in range((kernel.run - 1) * width.step + taps):
                 pixel = (line + x * k.lanes).load()
-                if not is_depthwise:
-                    pixel = pixel.shuffle(
-                        [group * kernel.group_inputs + member for group in groups]
-                    )
+                pixel = pixel if is_depthwise else pixel.permute(picks)
                 for number, total in enumerate(sums):
                     if 0 <= (tap := x - number * width.step) < taps:
                         total.value = pixel.fma(factors[tap], total.value)

@@ -54,13 +54,16 @@ def _mean_and_variance(
 
 @dataclass(frozen=True)
 class CombineMeans(Kernel):
+    of_squares: bool = False
+    """Gives the mean squared deviation: the variance."""
+
     def emit(
         self, k: Emitter, *, statistics: Tensor, means: Tensor, splits: tuple[Split, ...]
     ) -> None:
         (sample, _, _), (_, first, stop) = (share_of(k, split) for split in splits)
         with k.range(first, stop, k.lanes) as channel:
             count = minimum(stop - channel, k.lanes)
-            mean, _ = _mean_and_variance(k, statistics, sample, channel, count)
+            mean = _mean_and_variance(k, statistics, sample, channel, count)[self.of_squares]
             means.at(sample, channel).store(mean.convert("float32"), count, means.strides[1])
 
 

@@ -71,19 +71,18 @@ class RegisterTile:
         weights: Pointer,
         depth: Int,
         *,
-        depth_pitch: int = 1,
         leftover: int = 0,
         lookahead: Lookahead | None = None,
     ) -> None:
-        """Add left[row, step] * weights[step, column] for `depth` steps. Pitches count words.
+        """Add left[row, step] * weights[step, column] for `depth` steps. The pitch counts words.
 
         A run-time depth must be a multiple of `UNROLL`, or that and `leftover` more.
         """
         left, weights = left.cast("float32"), weights.cast("float32")
         for first, steps in self._stretches(depth, leftover):
-            pixels, panel = left + first * depth_pitch, weights + first * self.panel_width
+            pixels, panel = left + first, weights + first * self.panel_width
             for step in range(steps):
-                self._step(pixels + step * depth_pitch, row_pitch, panel + step * self.panel_width)
+                self.step(pixels + step, row_pitch, panel + step * self.panel_width)
                 if lookahead:
                     lookahead.step(step)
 
@@ -111,7 +110,7 @@ class RegisterTile:
             with k.when(whole < depth):
                 yield whole, leftover
 
-    def _step(self, pixels: Pointer, row_pitch: Int, panel: Pointer) -> None:
+    def step(self, pixels: Pointer, row_pitch: Int, panel: Pointer) -> None:
         weights = [(panel + column * self.k.lanes).load() for column in range(len(self.counts))]
         multiply_add = halves.dot_pairs if self.shape.paired else Vector.fma
         for row, totals in enumerate(self._sums):

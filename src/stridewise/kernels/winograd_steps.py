@@ -12,6 +12,7 @@ from stridewise.codegen import (
     Int,
     Pointer,
     ceil_div,
+    choose,
     dot,
     maximum,
     minimum,
@@ -131,7 +132,8 @@ class InputTransform:
         pitches, load = box_pitches(schemes, k.lanes), reader.loader(sample, channel, count)
         columns = [corner[2] + n * dilations[2] for n in range(schemes[2].points)]
         offsets = [minimum(maximum(x, 0), tensor.shape[4] - 1) * tensor.strides[4] for x in columns]
-        present = [within(x, tensor.shape[4]) for x in columns]
+        # Masks, and not flags, which LLVM would turn into a branch round each load.
+        present = [k.first_lanes(choose(within(x, tensor.shape[4]), k.lanes, 0)) for x in columns]
         advance = schemes[2].outputs * schemes[2].stride
         with lines_along(k, 2, [scheme.points for scheme in schemes]) as cell:
             z, y = (corner[axis] + cell[axis] * dilations[axis] for axis in range(2))
@@ -141,7 +143,7 @@ class InputTransform:
                 if inside:
                     row = tensor.at(sample, 0, z, y)
                     values = [
-                        load(row + x).only_if(p) for x, p in zip(offsets, present, strict=True)
+                        p.select(load(row + x), 0) for x, p in zip(offsets, present, strict=True)
                     ]
                     results = apply_matrix(matrices(schemes[2]).inputs, values)
                     upcoming = row + offsets[-1] + channel

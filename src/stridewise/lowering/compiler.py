@@ -13,6 +13,7 @@ from stridewise.lowering.context import Context, Options
 from stridewise.lowering.launch import Launch, PlannedCall
 from stridewise.lowering.link import Progress, link
 from stridewise.lowering.rules import RULES
+from stridewise.lowering.rules.chains import chains_of, lower_in_strips
 from stridewise.lowering.views import Buffer, View, row_major
 from stridewise.passes.fuse import fuse
 from stridewise.runtime import Executor, Program
@@ -60,8 +61,9 @@ class Compiler:
                 context.bind(value, view)
             for value, view in outputs:
                 context.reserve(value, view)
-            for node in graph.nodes:
-                _lower_node(context, node)
+            for chain in chains_of(graph):
+                while chain:
+                    chain = chain[_lower_front(context, chain) :]
             context.node = None
             for value, view in outputs:
                 context.copy(context.view(value), view)
@@ -71,13 +73,18 @@ class Compiler:
         self._constants.release()
 
 
-def _lower_node(context: Context, node: Node) -> None:
-    context.node, result = node, node.output
+def _lower_front(context: Context, chain: list[Node]) -> int:
+    """Lower the first node, or the first few together, and say how many."""
+    context.node = node = chain[0]
+    result = node.output
     if 0 in result.shape:
         context.bind(result, context.temporary(result.dtype, result.shape, row_major(result.rank)))
-        return
+        return 1
     try:
+        if together := lower_in_strips(context, chain):
+            return together
         RULES[type(as_fused(node.op).core)](context, node)
     except Error as error:
         error.add_note(f"in layer {', '.join(map(repr, node.layers))}")
         raise
+    return 1

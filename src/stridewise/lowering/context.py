@@ -65,7 +65,7 @@ class Context:
         if view.is_unit(axis):
             return view
         if (value, axis) not in self._conversions:
-            converted = self.temporary(value.dtype, value.shape, innermost(axis, value.rank))
+            converted = self.temporary(view.dtype, value.shape, innermost(axis, value.rank))
             self.copy(view, converted)
             self._conversions[value, axis] = converted
         return self._conversions[value, axis]
@@ -95,16 +95,17 @@ class Context:
         *,
         accepts: Callable[[View], bool] = lambda view: True,
         overwrites: Sequence[Value] = (),
+        stored_as: str | None = None,
     ) -> View:
         """Choose and bind the memory that the current node writes its result to.
 
         That is the caller's array or a part of a concatenation, in whatever layout, if the kernel
-        `accepts` it. Otherwise it has the given order, and may be the memory of one of
+        `accepts` it. Otherwise it has the given order and type, and may be the memory of one of
         `overwrites`: inputs of which the kernel reads each element just before it writes that one.
         """
         view = self._destination(value, order)
         if view is None or not accepts(view) or self._burdens_readers(value, view, order):
-            fresh = self.temporary(value.dtype, value.shape, order)
+            fresh = self.temporary(stored_as or value.dtype, value.shape, order)
             spent = (self.view(each) for each in overwrites if self._can_overwrite(each, fresh))
             view = next(spent, fresh)
         self.bind(value, view)

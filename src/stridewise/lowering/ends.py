@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from stridewise.errors import UnsupportedError
-from stridewise.graph import Node, Value
+from stridewise.graph import Conv, ConvTranspose, Node, Pool, Value
 from stridewise.graph.fused import ChannelMeans, Formula, NormFactors, as_fused
 from stridewise.kernels.sink import Moment
 from stridewise.kernels.source import Piece
@@ -23,6 +23,8 @@ An image's rows are the depth, because that is the axis along which kernels keep
 
 IMAGE_CHANNELS = 4
 """A tensor with no more channels than this is read as it lies, and never converted first."""
+
+_READ_ANY_FLOAT = (Conv, ConvTranspose, Pool, NormFactors, ChannelMeans)
 
 Triple = tuple[int, int, int]
 
@@ -105,8 +107,11 @@ def input_of(context: Context, node: Node, *, channels_last: bool = True) -> Inp
     return Input(op.prologues, tuple(views))
 
 
-def output_of(context: Context, node: Node) -> Output:
-    """Place the result of a kernel that prefers channels-last, and can write any layout."""
+def output_of(context: Context, node: Node, *, in_place: bool = True) -> Output:
+    """Place the result of a kernel that prefers channels-last, and can write any layout.
+
+    With `in_place`, the result may take the memory of an operand that nothing needs later.
+    """
     op, result = as_fused(node.op), node.output
     operands = op.split(node.inputs)[2]
     views = [
@@ -115,9 +120,22 @@ def output_of(context: Context, node: Node) -> Output:
         else context.view(each)
         for each in operands
     ]
-    view = context.place(result, innermost(1, result.rank), overwrites=operands)
+    view = context.place(
+        result,
+        innermost(1, result.rank),
+        overwrites=operands if in_place else (),
+        stored_as=_stored_as(context, result),
+    )
     broadcast = tuple(volume(each.broadcast_to(result.shape)) for each in views)
     return Output(op.epilogue, volume(view), broadcast)
+
+
+def _stored_as(context: Context, value: Value) -> str:
+    """At bfloat16 precision, what passes between convolutions is kept at that width too."""
+    readers = (as_fused(node.op).core for node in context.consumers[value])
+    is_narrow = context.options.precision == "bfloat16" and value.dtype == "float32"
+    is_narrow = is_narrow and all(isinstance(core, _READ_ANY_FLOAT) for core in readers)
+    return "bfloat16" if is_narrow else value.dtype
 
 
 def wants_statistics(context: Context, value: Value) -> bool:

@@ -132,7 +132,7 @@ def fuse_prologues(graph: Graph) -> Graph:
             )
             op = replace(as_fused(node.op), prologues=formulas)
             operands = (*(x for piece in inputs for x in piece), *node.inputs[1:])
-            changed[node] = Node(op, operands, node.output, _layers(*absorbed, node))
+            changed[node] = Node(op, operands, node.output, _layers(node, *absorbed))
     return _edited(graph, changed)
 
 

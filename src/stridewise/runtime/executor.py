@@ -13,7 +13,7 @@ from stridewise.errors import Cancelled
 from stridewise.runtime import pages
 from stridewise.runtime.loop import LINE, Field, TaskLoop
 from stridewise.runtime.program import Program
-from stridewise.runtime.threads import POOL, yield_address
+from stridewise.runtime.threads import POOL, Helpers, yield_address
 
 CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
 CYCLES_WORTH_A_THREAD = 60_000
@@ -38,24 +38,26 @@ class _Arena:
 class Executor:
     """Any number of Python threads may run programs at once: each gets an arena of its own."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, helpers: Helpers = POOL) -> None:
+        self.threads, self._helpers = threads, helpers
         self._idle: list[_Arena] = []
 
     def run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None) -> None:
         """`addresses` are those of the first element of each input, then of each output."""
         arena = self._take_arena(program)
-        _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER).finish()
+        run = _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER)
+        run.finish(self._helpers)
         self._idle.append(arena)
 
     def profile(self, program: Program, addresses: Sequence[int]) -> list[float]:
         """Run the program, and give the seconds that each call took."""
         arena, threads = self._take_arena(program), self._threads_for(program)
-        _Run(program, arena, addresses, threads, _NEVER).finish()  # first touches are slow
+        # First touches are slow.
+        _Run(program, arena, addresses, threads, _NEVER).finish(self._helpers)
         seconds = []
         for step in [replace(program, calls=(call,)) for call in program.calls]:
             start = time.perf_counter()
-            _Run(step, arena, addresses, threads, _NEVER).finish()
+            _Run(step, arena, addresses, threads, _NEVER).finish(self._helpers)
             seconds.append(time.perf_counter() - start)
         self._idle.append(arena)
         return seconds
@@ -110,10 +112,10 @@ class _Run:
         scratch = self.scratch + thread * self.program.scratch_bytes
         self.loop(self.state.buffer_info()[0], self.bases.buffer_info()[0], thread, scratch)
 
-    def finish(self) -> None:
+    def finish(self, helpers: Helpers) -> None:
         try:
             if self.threads > 1:
-                POOL.offer(self.work, self.threads - 1)
+                helpers.offer(self.work, self.threads - 1)
             while True:
                 self.work(0)
                 if self.state[_DONE] == self.program.tasks:
@@ -123,6 +125,8 @@ class _Run:
         except BaseException:
             self._drain()
             raise
+        finally:
+            helpers.dismiss()
 
     def _drain(self) -> None:
         """Wait for the running tasks, which still use the arena and the caller's arrays."""

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Protocol
 
 
 def yield_address() -> int:
@@ -15,6 +16,16 @@ def yield_address() -> int:
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Helpers(Protocol):
+    """Threads that help the caller's with a run."""
+
+    def offer(self, work: Callable[[int], None], helpers: int) -> None:
+        """Have `work(1)` to `work(helpers)` called, each as soon as a thread is free."""
+
+    def dismiss(self) -> None:
+        """Called by the same thread once its run is over, even if `offer` failed."""
 
 
 class Pool:
@@ -27,11 +38,13 @@ class Pool:
         self._size = 0
 
     def offer(self, work: Callable[[int], None], helpers: int) -> None:
-        """Have `work(1)` to `work(helpers)` called, each as soon as a thread is free."""
         if self._size < helpers:
             self._grow(helpers)
         for number in range(1, min(helpers, self._size) + 1):
             self._jobs.put((work, number))
+
+    def dismiss(self) -> None:
+        """These threads go back to sleep by themselves."""
 
     def _grow(self, size: int) -> None:
         with self._lock:

@@ -74,6 +74,8 @@ class LanewisePlan(Plan):
         """The vectors of groups, and the planes, that a task takes."""
         spec, planes = self.spec, ceil_div(geometry.outputs[0], self.spec.axes[0].phases)
         fitting = target.l2_bytes // 8 // (4 * target.lanes * spec.ring_vectors)
+        if geometry.is_strip:
+            return even_share(vectors, fitting), planes
         columns = geometry.samples * spec.axes[0].phases
         for size, length in zip(geometry.outputs[1:], spec.plane, strict=True):
             columns *= ceil_div(size, length)

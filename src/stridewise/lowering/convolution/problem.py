@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from stridewise.codegen.kernel import SCRATCH_BASE
 from stridewise.graph.fused import Formula
 from stridewise.kernels.source import Piece
 from stridewise.lowering.context import Context
@@ -16,6 +17,7 @@ from stridewise.lowering.costs import ceil_div
 from stridewise.lowering.ends import Input, Output, Triple
 from stridewise.lowering.launch import Argument, PlannedCall
 from stridewise.lowering.views import View, coalesce
+from stridewise.runtime.program import ARENA_BASE
 
 
 class Window(NamedTuple):
@@ -49,6 +51,7 @@ class Geometry(NamedTuple):
     samples_apart: bool
     """No task may take pixels of two samples."""
     has_constant_weights: bool
+    is_strip: bool
 
     @property
     def channels(self) -> int:
@@ -97,6 +100,8 @@ class Problem:
     new_statistics: Callable[[int], View] | None = None
     """Makes room for the statistics of so many parts of each sample, if they are wanted."""
     weights_per_sample: bool = False
+    is_strip: bool = False
+    """It is a part of one task, so it must be a single launch, and one thread runs all of it."""
 
     @property
     def groups(self) -> int:
@@ -135,8 +140,10 @@ class Problem:
             is_channels_last=is_channels_last,
             is_matrix=is_matrix,
             readable_as=first.dtype if is_plain and is_aligned else None,
-            may_overread=first.buffer.in_arena and min(first.strides) >= 0,
+            may_overread=first.buffer.base in (ARENA_BASE, SCRATCH_BASE)
+            and min(first.strides) >= 0,
             samples_apart=must_part or not is_flat(joined, with_samples=True),
+            is_strip=self.is_strip,
             has_constant_weights=self.weights.buffer.data is not None,
         )
 

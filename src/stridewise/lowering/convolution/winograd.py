@@ -220,7 +220,8 @@ class _Estimate:
         for block in sorted({even_share(per_run, most) for most in BLOCK_TILES}):
             yield self._plan(block)
         row_bytes = 4 * self.geometry.groups * (self.geometry.channels + self.geometry.out_channels)
-        if self.count * self.tiling.points * row_bytes <= LARGEST_STAGED_BYTES:
+        fits = self.count * self.tiling.points * row_bytes <= LARGEST_STAGED_BYTES
+        if fits and not self.geometry.is_strip:
             yield self._plan(None)
 
     def _plan(self, block: int | None) -> WinogradPlan:

@@ -23,7 +23,7 @@ PHASE_CANDIDATES = tuple(each for each in CANDIDATES if each is not winograd)
 
 
 def lower_conv(context: Context, node: Node) -> None:
-    _lower_whole(context, node, _problem(context, node))
+    _lower_whole(context, node, problem_of(context, node))
 
 
 def _lower_whole(context: Context, node: Node, problem: Problem) -> None:
@@ -37,7 +37,7 @@ def _lower_whole(context: Context, node: Node, problem: Problem) -> None:
 
 def lower_conv_transpose(context: Context, node: Node) -> None:
     """Outputs that are a stride apart use the same taps, so each such phase is a convolution."""
-    whole = _problem(context, node)
+    whole = problem_of(context, node)
     whole = replace(whole, weights=whole.weights.transposed((0, 2, 1, 3, 4, 5)))
     if whole.window.strides == (1, 1, 1):
         _lower_whole(context, node, next(_phases(whole)))
@@ -56,7 +56,7 @@ def lower_conv_transpose(context: Context, node: Node) -> None:
     context.add(call)
 
 
-def _problem(context: Context, node: Node) -> Problem:
+def problem_of(context: Context, node: Node, *, in_place: bool = True) -> Problem:
     """With the input as it lies. The fusing pass has moved any bias into the epilogue."""
     fused = as_fused(node.op)
     op, (weight,) = cast(Conv | ConvTranspose, fused.core), fused.split(node.inputs)[1]
@@ -76,7 +76,9 @@ def _problem(context: Context, node: Node) -> Problem:
     statistics = None
     if ends.wants_statistics(context, node.output):
         statistics = functools.partial(ends.new_statistics, context, node.output)
-    return Problem(source, weights, ends.output_of(context, node), window, statistics)
+    return Problem(
+        source, weights, ends.output_of(context, node, in_place=in_place), window, statistics
+    )
 
 
 class _Phase(NamedTuple):

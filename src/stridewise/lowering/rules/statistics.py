@@ -5,6 +5,7 @@ from typing import cast
 
 from stridewise.graph import Node, Value
 from stridewise.graph.fused import NormFactors
+from stridewise.graph.training import ChannelVariances
 from stridewise.kernels.statistics import CombineFactors, CombineMeans, GatherStatistics
 from stridewise.lowering import costs, ends
 from stridewise.lowering.context import Context
@@ -51,7 +52,8 @@ def lower_channel_means(context: Context, node: Node) -> None:
         "means": means.transposed((0, 1)),
         "splits": splits,
     }
-    launch = Launch(CombineMeans(), arguments, tasks, _cycles(context, statistics))
+    kernel = CombineMeans(of_squares=isinstance(node.op, ChannelVariances))
+    launch = Launch(kernel, arguments, tasks, _cycles(context, statistics))
     context.add(PlannedCall("channel means", [launch]))
 
 

@@ -1,0 +1,142 @@
+"""Plans for the gradient of a convolution's weights."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from stridewise.codegen import Target
+from stridewise.graph.fused import IDENTITY
+from stridewise.kernels.source import Piece
+from stridewise.kernels.transforms import Scheme
+from stridewise.kernels.weight_gradient import DenseWeightGradient, LanewiseWeightGradient
+from stridewise.kernels.winograd_steps import InputTransform, Tiling
+from stridewise.kernels.tile import TileShape
+from stridewise.lowering import costs
+from stridewise.lowering.context import Options
+from stridewise.lowering.convolution import tiles
+from stridewise.lowering.convolution.problem import Window
+from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.ends import Triple
+
+MOST_WINOGRAD_POINTS = 256
+BLOCK_CHANNELS = (32, 64, 128)
+BLOCK_TILES = (16, 32, 64, 128)
+
+TRANSFORM_CYCLES = 3.5
+"""For a vector of one point, through all three axes."""
+LOCATING_CYCLES = 120
+PARTIAL_SUM_CYCLES = 12
+"""To write a vector of a part's sums, and read it again."""
+LINE_CYCLES = 40
+LONGEST_SUM = 4096
+"""Terms that a task adds up in float32."""
+
+
+class GradientGeometry(NamedTuple):
+    """All that a choice depends on. Channels are those of one group."""
+
+    samples: int
+    groups: int
+    in_channels: int
+    out_channels: int
+    outputs: Triple
+    window: Window
+
+
+class GradientPlan(NamedTuple):
+    cycles: float
+    kernel: DenseWeightGradient | LanewiseWeightGradient
+    detail: str
+    cuts: tuple[tuple[int, int], ...]
+    """As `split_work` takes them. The first is the one into parts."""
+    scratch_bytes: int = 0
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(geometry: GradientGeometry, options: Options) -> GradientPlan:
+    target, widest = options.target, max(geometry.in_channels, geometry.out_channels)
+    if geometry.groups > 1 and geometry.in_channels <= target.lanes // 2 and widest <= target.lanes:
+        return _lanewise(geometry, target)
+    plans = (
+        plan
+        for tiling in _tilings(geometry, options.winograd)
+        for kernel in _kernels(geometry, target, tiling)
+        for plan in _dense(geometry, target, kernel)
+    )
+    return min(plans, key=lambda plan: plan.cycles)
+
+
+def _lanewise(geometry: GradientGeometry, target: Target) -> GradientPlan:
+    window, inputs, width = geometry.window, geometry.in_channels, geometry.outputs[2]
+    kernel = LanewiseWeightGradient(inputs, geometry.out_channels, *window[:3])
+    together = kernel.groups_per_vector(target.lanes)
+    vectors = ceil_div(geometry.groups, together)
+    lines = geometry.samples * math.prod(geometry.outputs[:2])
+    pixel = max(tiles.FMA_LATENCY, window.kernel[2] * inputs)
+    cycles = vectors * lines * math.prod(window.kernel[:2]) * (width * pixel + LINE_CYCLES)
+    parts = ceil_div(costs.wanted_tasks(cycles / 8), vectors)
+    cuts = ((min(ceil_div(lines, parts), LONGEST_SUM), lines), (together, geometry.groups))
+    return GradientPlan(cycles, kernel, "depthwise" if inputs == 1 else "narrow groups", cuts)
+
+
+def _tilings(geometry: GradientGeometry, winograd: bool) -> Iterator[Tiling]:
+    choices = []
+    for size, taps, stride, dilation, _ in zip(geometry.outputs, *geometry.window, strict=True):
+        most = min(size, 4) if winograd and 1 in (stride, dilation) else 1
+        larger = (Scheme(outputs, taps, stride) for outputs in range(2, most + 1))
+        choices.append([Scheme(1, taps, stride), *(scheme for scheme in larger if scheme.exists)])
+    for number, schemes in enumerate(itertools.product(*choices)):
+        tiling = Tiling(schemes, geometry.window.dilations)
+        if number == 0 or tiling.points <= MOST_WINOGRAD_POINTS:
+            yield tiling
+
+
+def _kernels(
+    geometry: GradientGeometry, target: Target, tiling: Tiling
+) -> Iterator[DenseWeightGradient]:
+    inputs, outputs = (
+        sorted({min(even_share(total, most, target.lanes), total) for most in BLOCK_CHANNELS})
+        for total in (geometry.in_channels, geometry.out_channels)
+    )
+    for rows, columns, block in itertools.product(inputs, outputs, BLOCK_TILES):
+        vectors = ceil_div(columns, target.lanes)
+        tile = tiles.best_tile(target, rows, vectors, block)
+        transform = InputTransform(tiling, (Piece(rows, IDENTITY),), TileShape(1, 1))
+        yield DenseWeightGradient(transform, tile, ceil_div(vectors, tile.columns), block)
+
+
+def _dense(
+    geometry: GradientGeometry, target: Target, kernel: DenseWeightGradient
+) -> Iterator[GradientPlan]:
+    """A plan for each number of parts."""
+    tiling, rows, vectors = (
+        kernel.inputs.tiling,
+        kernel.channels,
+        kernel.panels * kernel.tile.columns,
+    )
+    count = geometry.samples * math.prod(cast(Triple, tiling.counts(geometry.outputs)))
+    blocks = ((rows, geometry.in_channels), (vectors * target.lanes, geometry.out_channels))
+    copies = geometry.groups * math.prod(ceil_div(total, size) for size, total in blocks)
+    scratch = 4 * sum(slots * pitch for slots, pitch, _ in kernel.areas(target.lanes))
+    depth = min(kernel.block, count)
+
+    points = (
+        tiling.points * ceil_div(rows, target.lanes) + math.prod(kernel.gradient_points) * vectors
+    )
+    product = tiling.points * tiles.product_cycles(kernel.tile, rows, vectors, depth, finishing=2)
+    missing = min(1, max(0, scratch / target.l2_bytes - 0.7) / 0.8)
+    traffic = missing * 2 * scratch / costs.L3_BYTES_PER_CYCLE
+    per_tile = points * TRANSFORM_CYCLES + LOCATING_CYCLES + (product + traffic / 2) / depth
+    taps = math.prod(geometry.window.kernel)
+    finishing = rows * vectors * (tiling.points * TRANSFORM_CYCLES + taps * PARTIAL_SUM_CYCLES)
+
+    schemes = "".join(str(scheme) for scheme in tiling.schemes if scheme.outputs > 1)
+    detail = f"{f'winograd {schemes}' if schemes else 'direct'} by {kernel.block} {kernel.tile}"
+    longest = min(count, LONGEST_SUM, max(1, int(costs.LONGEST_TASK_CYCLES / per_tile)))
+    for length in {even_share(count, longest >> halvings) for halvings in range(6)}:
+        tasks = copies * ceil_div(count, length)
+        cycles = costs.with_imbalance(target, copies * count * per_tile + tasks * finishing, tasks)
+        cuts = ((length, count), (1, geometry.groups), *blocks)
+        yield GradientPlan(cycles, kernel, detail, cuts, scratch)
