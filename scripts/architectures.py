@@ -19,9 +19,10 @@ TOLERANCE = 2e-4
 ROUTES = ("module", "traced", "dynamo")
 LIBRARIES = {
     "torchvision": """
-        alexnet convnext_tiny deeplabv3_mobilenet_v3_large densenet121 efficientnet_b0 fcn_resnet50
+        convnext_tiny deeplabv3_mobilenet_v3_large densenet121 efficientnet_b0 fcn_resnet50
         googlenet inception_v3 lraspp_mobilenet_v3_large mc3_18 mnasnet0_5 mobilenet_v3_small
-        r2plus1d_18 regnet_y_400mf resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 vgg11_bn
+        r2plus1d_18 regnet_y_400mf resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
+        resnet18 mobilenet_v2
     """,
     "timm": """
         convnextv2_atto cspresnet50 dla34 dpn68 eca_nfnet_l0 edgenext_xx_small ese_vovnet19b_dw

@@ -16,7 +16,7 @@ from stridewise.formats.from_onnx.call import CONVERTERS
 
 LISTED = sorted([*CONVERTERS, "If"])
 LIGHT_MODELS = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
-MAY_BE_REFUSED = ("training", "_seq", "_opt", "test_einsum_batch_diagonal")
+MAY_BE_REFUSED = ("training", "_seq", "_opt", "cumsum", "test_einsum_batch_diagonal")
 COARSER = {
     # Spelled out in primitives, these lose digits that the expected values have kept.
     "logsoftmax_small_log_probability": 1e-4,

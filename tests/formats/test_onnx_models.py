@@ -152,6 +152,22 @@ def test_a_uint8_image_in_nhwc():
     agrees(model, noise(1, 5, 4, 3, dtype="uint8"))
 
 
+@pytest.mark.parametrize("options", ["", "<reverse = 1>", "<exclusive = 1, reverse = 1>"])
+def test_running_sums(options):
+    text = f"g (float[2, 9] x) => (float[] y) {{ y = CumSum {options} (x, axis) }}"
+    agrees(parse(text, axis=-1), noise(2, 9))
+
+
+def test_standardised_weights():
+    text = """g (float[1, 5] x) => (float[] y) {
+        w, mean, variance = BatchNormalization <training_mode = 1> (raw, gain, gain, gain, gain)
+        y = MatMul(x, w)
+    }"""
+    raw, gain, x = noise(5, 3), noise(3), noise(1, 5)
+    weight = (raw - raw.mean(0)) / np.sqrt(raw.var(0) + 1e-5) * gain + gain
+    assert_close(run(prepared(parse(text, raw=raw, gain=gain)), x)[0], x @ weight)
+
+
 def test_nodes_out_of_order_and_unused_ones():
     text = "g (float[3] x) => (float[] y) { y = Neg(t) unused = NonZero(x) t = Relu(x) }"
     assert steps(formats.read(parse(text)).graph) == ["relu", "negate"]

@@ -156,7 +156,7 @@ CASES = {
     "reductions": lambda x: (
         x.sum(), x.mean((0, -1), keepdim=True), x.prod(1), x.amin((1, 2)), x.max(), *x.min(1),
         x.argmax(1), x.argmin(), x.var((2, 3)), x.std(1, correction=0), *torch.var_mean(x, 1),
-        x.norm(2, (2, 3), keepdim=True), x.norm(1, 1), x.logsumexp(2),
+        x.norm(2, (2, 3), keepdim=True), x.norm(1, 1), x.logsumexp(2), x.cumsum(1),
     ),
     "views": lambda x: (
         x.view(x.size(0), -1), x.flatten(2).transpose(1, 2), x.unflatten(1, (2, -1)),
@@ -177,6 +177,13 @@ CASES = {
     "new tensors": lambda x: (
         x + torch.arange(x.shape[3]) + x.new_ones(x.shape[2], 1) + torch.full((4, 1, 1), 2.0),
         torch.zeros_like(x, dtype=torch.int32),
+    ),
+    "constants that PyTorch computes": lambda x: (
+        x + torch.linspace(1, 2, 4).cumprod(0)[:, None, None],
+    ),
+    "operators that PyTorch decomposes": lambda x: (
+        F.hardshrink(x), torch.lerp(x, x.cos(), 0.3), F.cosine_similarity(x, x.exp()), x.triu(1),
+        *x.tensor_split(2, 1), x.swapaxes(1, 2),
     ),
     "assignment": lambda x: (assigned(x), changed_under_a_view(x)),
     "no_grad": lambda x: (without_gradients(x),),

@@ -111,8 +111,8 @@ def test_a_module_with_changing_state_is_refused():
 
 
 def test_unsupported_operators_are_listed_together():
-    net = Function(lambda x: x.cumsum(1).cumsum(2).relu().sort().values)
-    with pytest.raises(sw.UnsupportedError, match=r"2 operators.*cumsum \(.* and 1 more\), sort"):
+    net = Function(lambda x: x.cumprod(1).cumprod(2).relu().sort().values)
+    with pytest.raises(sw.UnsupportedError, match=r"2 operators.*cumprod \(.* and 1 more\), sort"):
         formats.read(net, X)
 
 
@@ -152,6 +152,20 @@ def test_torchscript(convert, tmp_path):
         training = convert(small_net().train())
     with pytest.raises(sw.UnsupportedError, match=r"eval\(\)"):
         formats.read(training, X)
+
+
+class Pyramid(nn.Module):
+    def forward(self, x):
+        pooled = nn.functional.adaptive_avg_pool2d(x, [3, x.shape[3] // 3])
+        return pooled.flatten(1), nn.functional.adaptive_avg_pool2d(x, 3)
+
+
+def test_torchscript_with_adaptive_pools_that_do_not_divide():
+    with warnings.catch_warnings(action="ignore"):
+        imported = prepared(torch.jit.script(Pyramid().eval()), X, dynamic=True)
+    x = torch.randn(2, 3, 7, 14)
+    for actual, expected in zip(run(imported, x.numpy()), Pyramid()(x), strict=True):
+        assert_close(actual, expected.numpy())
 
 
 def test_a_bare_state_dict(tmp_path):

@@ -64,7 +64,5 @@ def _read_content(
         try:
             from stridewise.formats import from_torch
         except ImportError as error:
-            raise UnsupportedError(
-                'reading this file needs PyTorch: pip install "stridewise[torch]"'
-            ) from error
+            raise UnsupportedError("reading this file needs PyTorch: pip install torch") from error
         return from_torch.read(from_torch.load(archive, is_script), examples, dynamic)

@@ -19,6 +19,7 @@ from stridewise.graph import (
     Gather,
     Operator,
     Pool,
+    Range,
     Reduce,
     Reshape,
     Resize,
@@ -111,6 +112,9 @@ class Composer:
 
     def full(self, sizes: Numbers, fill: Number, dtype: str) -> Value:
         return self.add(Expand(()), self.cast(fill, dtype), shape=sizes)
+
+    def count_to(self, size: Number) -> Value:
+        return self.add(Range(), *(self.cast(number, "int64") for number in (0, size, 1)))
 
     def reshape(self, x: Value, sizes: Numbers) -> Value:
         return self.add(Reshape(()), x, shape=sizes)

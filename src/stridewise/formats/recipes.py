@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from stridewise.dtypes import FLOATS
+from stridewise.errors import UnsupportedError
 from stridewise.formats.composer import Composer, Number, Numbers
 from stridewise.graph import (
     END,
@@ -12,6 +13,7 @@ from stridewise.graph import (
     GroupNorm,
     LayerNorm,
     MatMul,
+    Pad,
     Value,
 )
 from stridewise.graph.rules import HALVES, positive_axis, require
@@ -44,6 +46,14 @@ def batch_norm(
     shift = c.apply("multiply", c.cast(mean, exact), factor)
     shift = c.apply("subtract", c.cast(bias or 0, exact), shift)
     return affine(c, x, c.along_channels(factor, x), c.along_channels(shift, x))
+
+
+def norm_by_batch(
+    c: Composer, x: Value, scale: Value | None, bias: Value | None, epsilon: float
+) -> Value:
+    """A batch norm that takes its statistics from the batch itself."""
+    y = c.add(LayerNorm((0, *range(2, x.rank)), epsilon), x)
+    return affine(c, y, *(term and c.along_channels(term, x) for term in (scale, bias)))
 
 
 def group_norm(
@@ -208,3 +218,27 @@ def gather(c: Composer, x: Value, axis: int, indices: Value) -> Value:
         return c.add(Gather(axis), x, indices)
     index = int(indices.data)
     return c.squeeze(c.slice(x, axis, index, index + 1 or END), axis)
+
+
+def triangle(c: Composer, x: Value, upper: bool, diagonal: Number = 0) -> Value:
+    """Which elements of the last two axes lie on a diagonal, or else above or below it."""
+    rows, columns = c.count_to(c.size(x, -2)), c.count_to(c.size(x, -1))
+    border = c.apply("add", c.unsqueeze(rows, 1), diagonal)
+    return c.apply("less_equal", *((border, columns) if upper else (columns, border)))
+
+
+def shifted(c: Composer, x: Value, axis: int, by: int) -> Value:
+    """Moves the elements up an axis, and fills with zeros."""
+    begin = tuple(by if a == positive_axis(axis, x.rank) else 0 for a in range(x.rank))
+    return c.add(Pad(begin, tuple(-pad for pad in begin)), x)
+
+
+def running_sum(c: Composer, x: Value, axis: int, backwards: bool = False) -> Value:
+    """Each step doubles the number of elements that every sum has taken in."""
+    size = c.size(x, axis)
+    if isinstance(size, Value):
+        raise UnsupportedError("it sums along an axis of free size")
+    total = widen(c, x)
+    for step in range(max(size - 1, 0).bit_length()):
+        total = c.apply("add", total, shifted(c, total, axis, (-1 if backwards else 1) << step))
+    return c.cast(total, x.dtype)

@@ -7,7 +7,7 @@ from math import inf
 
 from stridewise.dtypes import FLOATS
 from stridewise.formats import recipes
-from stridewise.formats.composer import Numbers
+from stridewise.formats.composer import Numbers, known
 from stridewise.formats.from_onnx.call import Call, converts
 from stridewise.formats.from_onnx.tensors import dtype_name
 from stridewise.graph import Random, Reduce, Squeeze, Value
@@ -154,6 +154,14 @@ def reduction(c: Call) -> Value:
         case _:
             y = c.reduce(kind.lower(), x, axes)
     return y if c.integer("keepdims", 1) else c.add(Squeeze(()), y, axes=axes)
+
+
+@converts("CumSum")
+def running_sum(c: Call) -> Value:
+    """Along an axis that is a constant, and whose size is fixed."""
+    axis, backwards = known(c.reshape(c[1], ()), "axis"), bool(c.integer("reverse", 0))
+    y = recipes.running_sum(c, c[0], axis, backwards)
+    return recipes.shifted(c, y, axis, -1 if backwards else 1) if c.integer("exclusive", 0) else y
 
 
 @converts("ArgMax", "ArgMin")

@@ -13,13 +13,13 @@ from stridewise.formats.from_onnx.call import Call, converts
 from stridewise.formats.refusals import TRAINING
 from stridewise.graph import (
     FREE,
+    AdaptivePool,
     Conv,
     ConvTranspose,
     Flatten,
     OutsideCrop,
     Pad,
     Pool,
-    Range,
     Resize,
     Shape,
     ShapeOf,
@@ -31,6 +31,7 @@ from stridewise.graph.rules import positive_axis, require, require_choice, shape
 
 AUTO_PADS = {"NOTSET": "none", "VALID": "none", "SAME_UPPER": "upper", "SAME_LOWER": "lower"}
 MAX_LRN_SIZE = 1024
+ADAPTIVE_POOL = "stridewise.AdaptiveAveragePool"
 
 
 def _window(c: Call) -> tuple[Shape, Shape, Shape, Shape, str]:
@@ -110,7 +111,7 @@ def max_pool(c: Call) -> list[Value]:
         for size in reversed(space):
             places = c.apply("add", c.apply("multiply", places, size), c.apply("fmod", rest, size))
             rest = c.apply("divide", rest, size)
-    planes = c.add(Range(), *(c.cast(n, "int64") for n in (0, c.product([batch, channels]), 1)))
+    planes = c.count_to(c.product([batch, channels]))
     planes = c.reshape(planes, [batch, channels, *[1] * len(space)])
     return [c.add(op, x), c.apply("add", places, c.apply("multiply", planes, c.product(space)))]
 
@@ -129,6 +130,12 @@ def global_pool(c: Call) -> Value:
     return c.reduce("max" if "Max" in c.operator else "mean", c[0], range(2, c[0].rank))
 
 
+@converts(ADAPTIVE_POOL)
+def adaptive_pool(c: Call) -> Value:
+    """Not ONNX's own. It carries adaptive pools over from TorchScript."""
+    return c.add(AdaptivePool("average", (1,)), c[0], sizes=c.cast(c[1], "int64"))
+
+
 @converts("GlobalLpPool")
 def global_lp_pool(c: Call) -> Value:
     return recipes.vector_norm(c, c[0], c.integer("p", 2), range(2, c[0].rank))
@@ -136,10 +143,13 @@ def global_lp_pool(c: Call) -> Value:
 
 @converts("BatchNormalization")
 def batch_norm(c: Call) -> Value:
-    """At inference only."""
-    if c.integer("training_mode", 0) or any(c.outputs[1:]):
+    """In training mode only on a constant, which is how weights are standardised."""
+    x, epsilon = c[0], c.real("epsilon", 1e-5)
+    if not (c.integer("training_mode", 0) or any(c.outputs[1:])):
+        return recipes.batch_norm(c, x, c[1], c[2], c[3], c[4], epsilon)
+    if x.data is None:
         raise UnsupportedError(TRAINING)
-    return recipes.batch_norm(c, c[0], c[1], c[2], c[3], c[4], c.real("epsilon", 1e-5))
+    return recipes.norm_by_batch(c, x, c[1], c[2], epsilon)
 
 
 @converts("InstanceNormalization")

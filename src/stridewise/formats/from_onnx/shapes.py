@@ -149,6 +149,12 @@ def gather(c: Call) -> Value:
     return recipes.gather(c, c[0], c.integer("axis", 0), c[1])
 
 
+@converts("Trilu")
+def triangle(c: Call) -> Value:
+    kept = recipes.triangle(c, c[0], bool(c.integer("upper", 1)), c.optional(1) or 0)
+    return c.apply("where", kept, c[0], 0)
+
+
 @converts("Pad")
 def pad(c: Call) -> Value:
     """Constant, reflect, edge and wrap, and negative pads."""

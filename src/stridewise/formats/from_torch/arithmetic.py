@@ -231,6 +231,11 @@ def reduction(c: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Val
     return c.reduce(kind, x, _axes(x, dim), keepdim)
 
 
+@converts("cumsum")
+def running_sum(c: Call, x: Value, dim: int) -> Value:
+    return recipes.running_sum(c, c.cast(x, c.dtype), dim)
+
+
 @converts("argmax argmin")
 def index_of_extreme(c: Call, x: Value, dim: int | None, keepdim: bool) -> Value:
     op = Reduce("arg" + c.operator[-3:], (dim or 0,))

@@ -16,10 +16,8 @@ from stridewise.graph import (
     AdaptivePool,
     Conv,
     ConvTranspose,
-    LayerNorm,
     Operator,
     Pool,
-    Range,
     Resize,
     Shape,
     Softmax,
@@ -132,8 +130,7 @@ def batch_norm(
     if running_mean and running_var:
         y = recipes.batch_norm(c, x, weight, bias, running_mean, running_var, eps)
     else:
-        y = c.add(LayerNorm((0, *range(2, x.rank)), eps), x)
-        y = recipes.affine(c, y, *(t and c.along_channels(t, x) for t in (weight, bias)))
+        y = recipes.norm_by_batch(c, x, weight, bias, eps)
     return (y, None, None) if "native" in c.operator else y
 
 
@@ -242,11 +239,7 @@ def attention(
     factor = c.cast(recipes.reciprocal_root(c, depth) if scale is None else scale, query.dtype)
     scores = recipes.matmul(c, c.apply("multiply", query, factor), c.swap(key))
     if is_causal:
-        rows, columns = (
-            c.add(Range(), *(c.cast(n, "int64") for n in (0, c.size(x, -2), 1)))
-            for x in (query, key)
-        )
-        attn_mask = c.apply("less_equal", columns, c.unsqueeze(rows, 1))
+        attn_mask = recipes.triangle(c, scores, upper=False)
     if attn_mask is None:
         return recipes.matmul(c, c.add(Softmax(-1), scores), value)
     if attn_mask.dtype == "bool":

@@ -19,7 +19,7 @@ def _may_alias(node: fx.Node) -> bool:
     """Whether the result may share memory with the first argument."""
     schema = getattr(node.target, "_schema", None)
     if schema is None:
-        return node.target is operator.getitem or "wrap_with" in operator_name(node)
+        return node.target is operator.getitem or "wrap_with" in operator_name(node.target)
     declared = any(result.alias_info for result in schema.returns)
     return declared or any(part in schema.name for part in UNDECLARED_ALIASES)
 

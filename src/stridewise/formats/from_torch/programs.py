@@ -1,6 +1,5 @@
 """An exported program as a graph."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
@@ -12,7 +11,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from stridewise.errors import UnsupportedError
 from stridewise.formats.composer import Composer
 from stridewise.formats.from_torch import arithmetic, guards, layers, shapes  # noqa: F401
-from stridewise.formats.from_torch.call import dtype_name, dtype_of
+from stridewise.formats.from_torch.call import CONVERTERS, dtype_name, dtype_of
+from stridewise.formats.from_torch.failures import explaining
 from stridewise.formats.from_torch.mutation import has_visible_mutation
 from stridewise.formats.from_torch.walk import Walk, named_arguments, operator_name, shape_of
 from stridewise.formats.imported import Imported, Port, Structure
@@ -21,19 +21,21 @@ from stridewise.graph import Value
 from stridewise.graph.rules import quoted
 
 
+def free_axes(x: torch.Tensor) -> list[int]:
+    """The axes of an example that `dynamic=True` leaves free: all but the channels."""
+    return [axis for axis in range(x.ndim) if axis != 1]
+
+
 def read_program(program: ExportedProgram, just_traced: bool = False) -> Imported:
     _refuse_training(program)
     traced = _traced_inputs(program)
     conditions = guards.of_own_code(traced) if just_traced else guards.of_program(program)
     if has_visible_mutation(program.graph_module, program.graph_signature.user_inputs):
-        with warnings.catch_warnings(action="ignore"):
-            program = program.run_decompositions({})
-    walk = Walk()
-    inputs = {
-        name: walk.builder.input(name, dtype_name(x.dtype), shape_of(x))
-        for name, x in traced.items()
-    }
-    returned = walk.module(program.graph_module, list(_placeholders(program, inputs)))
+        program = _decomposed(program, {})
+    walk, inputs, returned = _walk(program, traced)
+    if recipes := _decompositions(walk.unknown):
+        program = _decomposed(program, recipes)
+        walk, inputs, returned = _walk(program, traced)
     walk.refusals.raise_if_any()
 
     c, leaves = Composer(walk.builder), _user_outputs(program, returned)
@@ -54,6 +56,32 @@ def read_program(program: ExportedProgram, just_traced: bool = False) -> Importe
     return Imported(graph, tuple(ports), tuple(map(Port.of, names, outputs)), structure)
 
 
+def _walk(
+    program: ExportedProgram, traced: Mapping[str, torch.Tensor]
+) -> tuple[Walk, dict[str, Value], Any]:
+    walk = Walk()
+    inputs = {
+        name: walk.builder.input(name, dtype_name(x.dtype), shape_of(x))
+        for name, x in traced.items()
+    }
+    return walk, inputs, walk.module(program.graph_module, list(_placeholders(program, inputs)))
+
+
+def _decompositions(unknown: set[Any]) -> dict[Any, Any]:
+    """PyTorch's recipes for what has no converter, if they cover any of these operators."""
+    if not unknown:
+        return {}
+    table = torch.export.default_decompositions().materialize()
+    recipes = {op: how for op, how in table.items() if operator_name(op) not in CONVERTERS}
+    return recipes if unknown & recipes.keys() else {}
+
+
+def _decomposed(program: ExportedProgram, recipes: dict[Any, Any]) -> ExportedProgram:
+    """Without in-place operators, and those that have a recipe. It is as slow as tracing."""
+    with explaining(UnsupportedError, "PyTorch cannot rewrite the traced graph"):
+        return program.run_decompositions(recipes)
+
+
 def _refuse_training(program: ExportedProgram) -> None:
     refusals = Refusals()
     for node in program.graph.nodes:
@@ -62,7 +90,7 @@ def _refuse_training(program: ExportedProgram) -> None:
             a.get("training") or a.get("use_input_stats")
         )
         if updates or (a.get("train") and a.get("p")) or a.get("dropout_p"):
-            refusals.add(operator_name(node), node.name, TRAINING)
+            refusals.add(operator_name(node.target), node.name, TRAINING)
     refusals.raise_if_any()
 
 

@@ -221,6 +221,11 @@ def flip(c: Call, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+@converts("triu tril")
+def triangle(c: Call, x: Value, diagonal: Number) -> Value:
+    return c.apply("where", recipes.triangle(c, x, c.operator == "triu", diagonal), x, 0)
+
+
 @converts("roll")
 def roll(c: Call, x: Value, shifts: Sizes, dims: Sequence[int]) -> Value:
     if not dims:

@@ -4,15 +4,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from stridewise.dtypes import Array, numpy_dtype
 from stridewise.errors import UnsupportedError
 from stridewise.formats.from_torch.call import CONVERTERS, Call, dtype_name, dtype_of
 from stridewise.formats.refusals import Refusals
 from stridewise.graph import FREE, Builder, Shape, Value
-from stridewise.graph.rules import shapes_agree
+from stridewise.graph.rules import shapes_agree, widened
 
 WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 """Context managers that change nothing here, unless autocast is on, and where their body is."""
@@ -38,10 +40,10 @@ def snapshot(tensor: torch.Tensor) -> Array:
     return bits.numpy().view(numpy_dtype(dtype)).copy()
 
 
-def operator_name(node: fx.Node) -> str:
-    schema = getattr(node.target, "_schema", None)
+def operator_name(target: Any) -> str:
+    schema = getattr(target, "_schema", None)
     if schema is None:  # Python's arithmetic on sizes, or an operator of higher order
-        return str(getattr(node.target, "__name__", node.target)).rstrip("_")
+        return str(getattr(target, "__name__", target)).rstrip("_")
     return str(schema.name).removeprefix("aten::").removeprefix("__").rstrip("_")
 
 
@@ -76,6 +78,8 @@ class Walk:
     def __init__(self) -> None:
         self.builder = Builder()
         self.refusals = Refusals()
+        self.unknown: set[Any] = set()
+        """The operators that were met and have no converter."""
 
     def module(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         """What the graph returns, given what its placeholders stand for."""
@@ -92,11 +96,14 @@ class Walk:
         return fx.node.map_arg(graph.output_node().args[0], results.__getitem__)
 
     def _node(self, node: fx.Node, results: dict[fx.Node, Any]) -> Any:
-        name, layer = operator_name(node), _layer(node)
+        name, layer = operator_name(node.target), _layer(node)
         if name in WRAPPERS and not (name == "wrap_with_autocast" and node.args[2]):
             given: Any = fx.node.map_arg(node.args[WRAPPERS[name] :], results.__getitem__)
             return self.module(given[0], given[1:])
         if name not in CONVERTERS and node.target is not operator.getitem:
+            if _can_be_computed(node, results):
+                return self._computed(node, results)
+            self.unknown.add(node.target)
             self.refusals.add(name, layer)
             return REFUSED
         if any(results[source] is REFUSED for source in node.all_input_nodes):
@@ -110,6 +117,32 @@ class Walk:
         except UnsupportedError as reason:
             self.refusals.add(name, layer, reason)
             return REFUSED
+
+    def _computed(self, node: fx.Node, results: dict[fx.Node, Any]) -> Any:
+        """Has PyTorch compute a constant, such as a table of positions."""
+
+        def argument(source: fx.Node) -> Any:
+            constant, traced = results[source], source.meta["val"]
+            data = np.array(widened(constant.data))
+            is_tensor = isinstance(traced, torch.Tensor)
+            return torch.from_numpy(data).to(traced.dtype) if is_tensor else data.item()
+
+        function: Any = node.target
+        result = function(
+            *fx.node.map_arg(node.args, argument), **fx.node.map_arg(node.kwargs, argument)
+        )
+        return tree_map_only(torch.Tensor, lambda y: self.builder.constant(snapshot(y)), result)
+
+
+def _can_be_computed(node: fx.Node, results: dict[fx.Node, Any]) -> bool:
+    target: Any = node.target
+    if (
+        getattr(target, "namespace", "") != "aten"
+        or torch.Tag.nondeterministic_seeded in target.tags
+    ):
+        return False
+    sources = (results[source] for source in node.all_input_nodes)
+    return all(isinstance(x, Value) and x.data is not None for x in sources)
 
 
 def _as_traced(call: Call, result: Any) -> Any:

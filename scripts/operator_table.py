@@ -1,0 +1,47 @@
+"""Rewrites the tables in docs/operators.md from the importers' registries.
+
+python -m scripts.operator_table
+"""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from stridewise.formats.from_onnx.call import CONVERTERS as ONNX
+from stridewise.formats.from_torch.call import CONVERTERS as ATEN
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+FAMILIES = {"layers": "Layers", "arithmetic": "Arithmetic", "shapes": "Shapes and movement"}
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def by_family(converters: dict) -> str:
+    paragraphs = []
+    for module, title in FAMILIES.items():
+        names = (name for name, how in converters.items() if how.__module__.endswith(module))
+        paragraphs.append(textwrap.fill(f"**{title}:** {listed(names)}", 100))
+    return "\n\n".join(paragraphs)
+
+
+def notes(converters: dict) -> str:
+    noted = defaultdict(list)
+    for name, how in sorted(converters.items()):
+        if how.__doc__:
+            noted[how.__doc__].append(name)
+    rows = (f"| {listed(names)} | {note} |" for note, names in noted.items())
+    return "\n".join(("| Operator | Note |", "|---|---|", *rows))
+
+
+def refreshed(page: str) -> str:
+    tables = {"onnx": f"{by_family(ONNX)}\n\n{notes(ONNX)}", "aten": by_family(ATEN)}
+    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda m: f"{m[1]}{tables[m[2]]}\n{m[3]}", page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(refreshed(PAGE.read_text()))

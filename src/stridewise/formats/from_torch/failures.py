@@ -1,0 +1,18 @@
+"""What goes wrong inside PyTorch, as our errors."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stridewise.errors import Error
+
+
+@contextmanager
+def explaining(kind: type[Error], what: str) -> Iterator[None]:
+    """Turns what PyTorch, or the model's own code, raises into one of our errors."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        cause = "".join(filter(str.isprintable, str(error).strip().partition("\n")[0][:400]))
+        raise kind(f"{what}: {type(error).__name__}: {cause}") from error
