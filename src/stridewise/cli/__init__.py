@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stridewise.cli import cache, demo, models
+from stridewise.cli import cache, demo, models, segment
 from stridewise.errors import Error
 from stridewise.report import printable
 from stridewise.version import VERSION
@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (models.run, models.explain, models.profile, demo.demo):
+for command in (models.run, segment.segment, models.explain, models.profile, demo.demo):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -50,7 +50,7 @@ def run(
 ) -> None:
     """Run a model on arrays from files."""
     placed, named = files.read_inputs(inputs or [])
-    with _opened(model, placed, Options(threads, precision, winograd)) as compiled:
+    with opened(model, placed, Options(threads, precision, winograd)) as compiled:
         files.check_destination(output, len(compiled.outputs))
         names = [port.name for port in compiled.inputs]
         arrays = in_order(names, placed, named)
@@ -74,9 +74,9 @@ def _reporting_command(method: Callable[..., Report], summary: str) -> Callable[
         if inputs and shapes:
             raise InputError("Pass input files or --shape, not both.")
         placed, named = files.read_inputs(inputs or [])
-        sizes = [_parse_shape(text) for text in shapes or []]
+        sizes = [parse_shape(text) for text in shapes or []]
         example = placed or [np.zeros(shape, np.float32) for shape in sizes]
-        with _opened(model, example, Options(threads, precision, winograd)) as compiled:
+        with opened(model, example, Options(threads, precision, winograd)) as compiled:
             report = method(compiled, *(placed if inputs else _made_up(compiled, sizes)), **named)
         print(report.to_json() if as_json else report.table(considered))
 
@@ -89,14 +89,14 @@ profile = _reporting_command(Model.profile, "Time each call that a model runs.")
 
 
 @contextmanager
-def _opened(path: Path, arrays: Sequence[Array], options: Options) -> Iterator[Model]:
+def opened(path: Path, arrays: Sequence[Array], options: Options) -> Iterator[Model]:
     """The progress bar lasts for the block, since a model with free sizes compiles when called."""
     example = tuple(arrays) if arrays and path.suffix.lower() in _TORCHSCRIPT_SUFFIXES else None
     with CompileProgress() as progress:
         yield compile(path, example, **vars(options), progress=progress)
 
 
-def _parse_shape(text: str) -> tuple[int, ...]:
+def parse_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d{1,9}([x,]\d{1,9})*", text):
         raise InputError(f"Cannot read the shape {text!r}. Write it like 1x3x224x224.")
     return tuple(map(int, re.split("[x,]", text)))

@@ -1,9 +1,12 @@
 """Boxes of voxels: a range of positions on each axis, which may reach outside the volume."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 Box = tuple[range, ...]
+
+_TILE_VOXELS = 1 << 21
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -33,3 +36,10 @@ def moved(box: Box, shifts: Sequence[int]) -> Box:
 
 def with_span(box: Box, axis: int, span: range) -> Box:
     return (*box[:axis], span, *box[axis + 1 :])
+
+
+def tiles(shape: Sequence[int]) -> Iterator[Box]:
+    """Cubes of a few megabytes, which suit an array on disk whichever way it lies."""
+    side = round(_TILE_VOXELS ** (1 / len(shape)))
+    spans = ([range(size)[at : at + side] for at in range(0, size, side)] for size in shape)
+    return itertools.product(*spans)

@@ -18,19 +18,17 @@ from typing import Any
 
 from stridewise import cache
 from stridewise.cancel import Cancel
-from stridewise.errors import Cancelled, InputError, ResourceError, UnsupportedError
+from stridewise.errors import Cancelled, InputError, ResourceError
 from stridewise.volumes import boxes
 from stridewise.volumes.blending import Piece
 from stridewise.volumes.blocks import cut_blocks
+from stridewise.volumes.extras import imported
 from stridewise.volumes.networks import Network
 from stridewise.volumes.reading import read_box
 from stridewise.volumes.sweeping import Pieces, Sweep
 from stridewise.volumes.worker import Assignment, run_block
 
-try:
-    import distributed
-except ImportError:
-    raise UnsupportedError('A cluster needs Dask: pip install "stridewise[dask]".') from None
+distributed = imported("distributed")
 
 WORKER_PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.25

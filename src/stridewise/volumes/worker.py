@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import threading
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from stridewise.cancel import Cancel
 from stridewise.dtypes import Array
 from stridewise.errors import Cancelled
 from stridewise.volumes import boxes
+from stridewise.volumes.extras import imported
 from stridewise.volumes.networks import Network
 from stridewise.volumes.readout import Readout
 from stridewise.volumes.sweeping import Sweep
@@ -43,9 +43,7 @@ class Assignment:
 
 
 def run_block(pickled_network: bytes, job: Assignment) -> Array:
-    import distributed
-
-    worker: Any = distributed.get_worker()
+    worker = imported("distributed").get_worker()
     task = worker.state.tasks[worker.get_current_task()]
     result = np.empty((*job.readout.leading, *job.windows.shape), job.readout.dtype)
     done = announced = 0

@@ -1,0 +1,105 @@
+"""The command that labels a scan, or a folder of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+from typer import Argument, Option
+
+from stridewise.cli import models
+from stridewise.cli.segment_batch import run_batch
+from stridewise.errors import InputError
+from stridewise.options import Options
+from stridewise.signature import spelled
+from stridewise.volumes.intensities import Normalization, Scheme
+from stridewise.volumes.networks import Ensemble
+from stridewise.volumes.pipeline import PlainPipeline
+
+Number = TypeVar("Number", int, float)
+
+
+def _option(panel: str) -> Callable[..., object]:
+    return lambda help, *names, **more: Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+_windows, _intensity, _running = map(_option, ("Windows", "Intensities", "Running"))
+
+
+def segment(
+    model: models.ModelPath,
+    input: Annotated[Path, Argument(help="A NIfTI, .npy or zarr scan, or a folder of them.")],
+    output: Annotated[Path, Argument(help="The file for the labels, or a folder.")],
+    patch: Annotated[str | None, _windows("As in 64x64x64. By default, the model's own.")] = None,
+    overlap: Annotated[str, _windows("A fraction of the patch, or one per axis.")] = "0.5",
+    mirror: Annotated[str | None, _windows("Average over flips of these axes: 0,1,2.")] = None,
+    ensemble: Annotated[list[Path] | None, _windows("Another model to average with.")] = None,
+    regions: Annotated[str | None, _windows("The label that each sigmoid output paints.")] = None,
+    channels: Annotated[int, _windows("If the model's file leaves them open.", min=1)] = 1,
+    orient: Annotated[str | None, _windows("Turn a NIfTI scan for the model, as in RAS.")] = None,
+    nan: Annotated[float | None, _intensity("Put this in place of NaN and infinity.")] = None,
+    clip: Annotated[tuple[float, float] | None, _intensity("The lowest and the highest.")] = None,
+    normalize: Annotated[Scheme, _intensity("By each scan's own statistics.")] = Scheme.NONE,
+    mean: Annotated[str | None, _intensity("Subtract this: one, or one per channel.")] = None,
+    std: Annotated[str | None, _intensity("Then divide by this.")] = None,
+    resume: Annotated[bool, _running("Skip the scans that have a result.", "--resume")] = False,
+    preview: Annotated[bool, _running("Also write a PNG of three slices.", "--preview")] = False,
+    scheduler: Annotated[str | None, _running("The address of a Dask scheduler.")] = None,
+    threads: models.Threads = None,
+    precision: models.Precision = "float32",
+    winograd: models.Winograd = True,
+) -> None:
+    """Label a scan, or a folder of scans, with sliding windows."""
+    overlaps = _numbers("--overlap", overlap, float)
+    labels = _numbers("--regions", regions, int) or None
+    means, deviations = _numbers("--mean", mean, float), _numbers("--std", std, float)
+    network = _network(
+        [model, *(ensemble or [])],
+        Options(threads, precision, winograd),
+        channels,
+        models.parse_shape(patch) if patch else (),
+        _numbers("--mirror", mirror, int),
+    )
+    pipeline = PlainPipeline(
+        network,
+        overlaps[0] if len(overlaps) == 1 else overlaps,
+        labels,
+        Normalization(normalize, clip, means, deviations, nan),
+        orient and orient.upper(),
+    )
+    run_batch(pipeline, input, output, resume=resume, preview=preview, scheduler=scheduler)
+
+
+def _network(
+    paths: Sequence[Path],
+    options: Options,
+    channels: int,
+    patch: tuple[int, ...],
+    mirror: tuple[int, ...],
+) -> Ensemble:
+    """What the first model fixes of the channels and the patch need not be given."""
+    if 0 in patch:
+        raise InputError(f"--patch is {patch}. Pass positive sizes.")
+    example = [np.zeros((1, channels, *patch), np.float32)] if patch else []
+    folds = []
+    for path in paths:
+        with models.opened(path, example, options) as model:
+            folds.append(model)
+    shape = folds[0].inputs[0].shape if folds[0].inputs else ()
+    fixed = tuple(size for size in shape[2:] if isinstance(size, int))
+    if len(shape) < 3:
+        raise InputError(f"Pass a model that takes an image, not {folds[0]!r}.")
+    if not patch and fixed != shape[2:]:
+        raise InputError(f"The model takes the free shape {spelled(shape)}. Pass --patch.")
+    channels = shape[1] if isinstance(shape[1], int) else channels
+    return Ensemble(folds, (channels, *(patch or fixed)), mirror)
+
+
+def _numbers(flag: str, text: str | None, kind: type[Number]) -> tuple[Number, ...]:
+    try:
+        return () if text is None else tuple(map(kind, text.split(",")))
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{flag} is {text!r}. Pass {wanted}, with commas between.") from None

@@ -1,0 +1,117 @@
+"""Runs any pipeline over its cases for a person at a terminal."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from stridewise.errors import Error, InputError, ResourceError
+from stridewise.plan import Reporter
+from stridewise.report import printable
+from stridewise.volumes.batch import Batch, Case, Pipeline
+from stridewise.volumes.extras import imported
+
+CONNECT_SECONDS = 10
+_REDRAW_SECONDS = 0.25
+_PACE_MEMORY_SECONDS = 3600
+
+
+def run_batch(
+    pipeline: Pipeline,
+    input: Path,
+    output: Path,
+    *,
+    resume: bool = False,
+    preview: bool = False,
+    scheduler: str | None = None,
+) -> None:
+    """Raises an `InputError` at the end if any case has failed."""
+    cases = pipeline.cases(input, output)
+    _protect_sources(cases)
+    pending = [case for case in cases if not (resume and case.result.exists())]
+    if len(pending) < len(cases):
+        print(f"Skipping {len(cases) - len(pending)} of {len(cases)} scans, which have a result.")
+    if preview:
+        imported("PIL.Image")  # refuse now, not after the first scan
+    for folder in {case.result.parent for case in pending}:
+        folder.mkdir(parents=True, exist_ok=True)
+    with _connected(scheduler) as client, _progress_bar() as bar, _stopping_on_sigterm():
+        batch = Batch(pipeline, pending, _announce, preview=preview, client=client)
+        task = bar.add_task("Reading", total=len(pending))
+
+        def redraw() -> None:
+            name = batch.current and printable(batch.current.name)
+            bar.update(task, completed=batch.done, description=name, refresh=True)
+
+        batch.run([Reporter(redraw, _REDRAW_SECONDS)])
+    if batch.failed:
+        raise InputError(f"{len(batch.failed)} of {len(pending)} scans could not be segmented.")
+
+
+def _protect_sources(cases: Sequence[Case]) -> None:
+    sources = {source.resolve() for case in cases for source in case.sources}
+    for case in cases:
+        if case.result.resolve() in sources:
+            raise InputError(
+                f"The labels would replace the scan {case.result}. Pass another output."
+            )
+
+
+def _announce(case: Case, error: Exception | None) -> None:
+    if error is None:
+        print(printable(f"{case.name} -> {case.result}"), flush=True)
+        return
+    cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    print(printable(f"{case.name} failed. {' '.join(cause.split())}"), file=sys.stderr)
+
+
+def _progress_bar() -> Progress:
+    """While it shows, what is printed to a terminal appears above it."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        speed_estimate_period=_PACE_MEMORY_SECONDS,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )
+
+
+@contextmanager
+def _connected(scheduler: str | None) -> Iterator[Any]:
+    if scheduler is None:
+        yield None
+        return
+    distributed = imported("distributed")
+    try:
+        client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ResourceError(f"Cannot reach a Dask scheduler at {scheduler!r}: {error}") from None
+    with client:
+        yield client
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """A job queue's request to stop then does as Ctrl-C does, and leaves no draft behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

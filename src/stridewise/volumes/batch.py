@@ -1,0 +1,133 @@
+"""Many scans, with the reading, the inference and the writing overlapped.
+
+A scan that fails is reported, and the others go on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from stridewise import plan
+from stridewise.cancel import Cancel
+from stridewise.errors import Cancelled
+from stridewise.volumes.drafts import Draft
+from stridewise.volumes.preview import Picture, write_preview
+from stridewise.volumes.sweeping import Progress
+
+_GRACE_SECONDS = 10
+"""For a library that is reading or writing a file, and knows nothing of the token."""
+
+
+class Case(NamedTuple):
+    name: str
+    sources: tuple[Path, ...]
+    result: Path
+
+    @property
+    def preview(self) -> Path:
+        stem = self.result.stem if self.result.suffix.lower() == ".gz" else self.result.name
+        return self.result.with_name(stem).with_suffix(".png")
+
+
+class Pipeline(Protocol):
+    """All that depends on the kind of model. Its three stages run on three threads."""
+
+    def cases(self, input: Path, output: Path) -> list[Case]: ...
+
+    def read(self, case: Case, cancel: Cancel) -> Any:
+        """Gives the `scan` that the other methods take."""
+
+    def segment(
+        self, scan: Any, draft: Path, progress: Progress, cancel: Cancel, client: Any
+    ) -> Any:
+        """Gives the `labels` that the other methods take. It may begin the file `draft` itself."""
+
+    def write(self, scan: Any, labels: Any, draft: Path) -> None:
+        """Files written next to `draft` are published with it."""
+
+    def picture(self, scan: Any, labels: Any) -> Picture: ...
+
+
+class Batch:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        cases: Sequence[Case],
+        announce: Callable[[Case, Exception | None], object],
+        *,
+        preview: bool = False,
+        client: Any = None,
+    ) -> None:
+        """`announce` is called for each case when it has been written, or has failed."""
+        self._pipeline, self._cases, self._announce = pipeline, cases, announce
+        self._preview, self._client = preview, client
+        self._scans: plan.Queue[tuple[Case, Any]] = plan.Queue(1)
+        self._results: plan.Queue[tuple[Case, Any, Any]] = plan.Queue(1)
+        self._drafts: dict[Case, Draft] = {}
+        self._fractions: dict[Case, float] = {}
+        self.failed: list[Case] = []
+        self.current: Case | None = None
+
+    @property
+    def done(self) -> float:
+        """Cases, and the fraction of the current one."""
+        return sum(self._fractions.copy().values())
+
+    def run(self, reporters: Iterable[plan.Reporter] = (), cancel: Cancel | None = None) -> None:
+        stages = self._read, self._segment, self._write
+        step = plan.Step(*stages, concurrent=True, reporters=reporters, name="segment")
+        try:
+            plan.run(step, cancel=cancel, grace=_GRACE_SECONDS)
+        finally:
+            for draft in list(self._drafts.values()):
+                draft.discard()
+
+    def _read(self, cancel: Cancel) -> None:
+        for case in self._cases:
+            with self._attempt(case):
+                self._scans.put((case, self._pipeline.read(case, cancel)), cancel)
+        self._scans.close()
+
+    def _segment(self, cancel: Cancel) -> None:
+        for case, scan in self._scans.items(cancel):
+            with self._attempt(case):
+                self.current, self._drafts[case] = case, Draft(case.result)
+                path, progress = self._drafts[case].path, self._progress_of(case)
+                labels = self._pipeline.segment(scan, path, progress, cancel, self._client)
+                self._results.put((case, scan, labels), cancel)
+            scan = labels = None  # or they would stay in memory while the next one is awaited
+        self._results.close()
+
+    def _write(self, cancel: Cancel) -> None:
+        for case, scan, labels in self._results.items(cancel):
+            with self._attempt(case):
+                draft = self._drafts[case]
+                self._pipeline.write(scan, labels, draft.path)
+                if self._preview:
+                    path = draft.path.with_name(case.preview.name)
+                    write_preview(path, self._pipeline.picture(scan, labels))
+                draft.publish()
+                self._close(case, None)
+            scan = labels = None
+
+    def _progress_of(self, case: Case) -> Progress:
+        return lambda done, total: self._fractions.update({case: done / total})
+
+    @contextmanager
+    def _attempt(self, case: Case) -> Iterator[None]:
+        try:
+            yield
+        except Cancelled:
+            raise
+        except Exception as error:  # each library has its own for a damaged file
+            self.failed.append(case)
+            self._close(case, error)
+
+    def _close(self, case: Case, error: Exception | None) -> None:
+        if draft := self._drafts.pop(case, None):
+            draft.discard()
+        self._fractions[case] = 1
+        self._announce(case, error)

@@ -1,0 +1,18 @@
+"""Packages that only some users need, and so may be missing."""
+
+import importlib
+from typing import Any
+
+from stridewise.errors import UnsupportedError
+
+_EXTRAS = {"nibabel": "volumes", "zarr": "volumes", "PIL": "volumes", "distributed": "dask"}
+
+
+def imported(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        extra = _EXTRAS[module.partition(".")[0]]
+        raise UnsupportedError(
+            f'This needs {module}. Install it with pip install "stridewise[{extra}]".'
+        ) from error

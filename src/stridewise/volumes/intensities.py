@@ -1,0 +1,144 @@
+"""A scan's stored numbers as the intensities that a net was trained on, a box at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array
+from stridewise.errors import Cancelled, InputError
+from stridewise.volumes import boxes
+
+_LEAST_SPREAD = 1e-8
+
+
+class Scheme(StrEnum):
+    NONE = "none"
+    ZSCORE = "zscore"
+    NONZERO = "nonzero"
+    MINMAX = "minmax"
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Replaces NaNs, clips, and then shifts and scales each channel."""
+
+    scheme: Scheme = Scheme.NONE
+    clip: tuple[float, float] | None = None
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """One for all channels, or one for each."""
+    nan: float | None = None
+
+    def check(self, channels: int) -> None:
+        numbers = (*(self.clip or ()), *self.mean, *self.std, self.nan or 0)
+        if not all(map(math.isfinite, numbers)):
+            raise InputError("--clip, --mean, --std and --nan take finite numbers.")
+        if self.clip and self.clip[0] >= self.clip[1]:
+            raise InputError(f"--clip is {self.clip}. Pass the lower bound first.")
+        if (self.mean or self.std) and self.scheme != Scheme.NONE:
+            raise InputError("Pass --normalize, or --mean and --std, but not both.")
+        if not {len(self.mean), len(self.std)} <= {0, 1, channels}:
+            raise InputError(
+                f"Pass --mean and --std one number each, or one per channel: {channels}."
+            )
+        if min(self.std, default=1) <= 0:
+            raise InputError("--std must be positive.")
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """A float32 array of (channels, *space) that is computed where it is sliced."""
+
+    stored: Any
+    has_channels: bool = True
+    slope: float = 1.0
+    intercept: float = 0.0
+    normalization: Normalization = Normalization()
+    shift: Array | None = None
+    spread: Array | None = None
+
+    dtype = np.dtype(np.float32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*(() if self.has_channels else (1,)), *self.stored.shape)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Array:
+        """`index` is as `boxes.index` gives it."""
+        rules, stored = self.normalization, self.stored[index]
+        with np.errstate(over="ignore", invalid="ignore"):  # `normalized` reports what these leave
+            if (self.slope, self.intercept) != (1, 0):
+                stored = np.asarray(stored, np.float64) * self.slope + self.intercept
+            values = np.array(stored, np.float32, ndmin=len(self.shape))
+        if rules.nan is not None:
+            values[~np.isfinite(values)] = rules.nan
+        if rules.clip:
+            np.clip(values, *rules.clip, out=values)
+        if self.shift is not None and self.spread is not None:
+            counted = values != 0 if rules.scheme == Scheme.NONZERO else True
+            np.divide(values - self.shift, self.spread, out=values, where=counted)
+        return values
+
+    def normalized(self, rules: Normalization, cancel: Cancel | None = None) -> Voxels:
+        """Reads every voxel once, so that a damaged scan is found before the net runs."""
+        plain = replace(self, normalization=rules)
+        surveys = [_Survey() for _ in range(self.shape[0])]
+        for tile in plain._tiles(cancel):
+            for survey, values in zip(surveys, tile, strict=True):
+                survey.add(values[values != 0] if rules.scheme == Scheme.NONZERO else values)
+        shift, spread = rules.mean or (0.0,), rules.std or (1.0,)
+        if rules.scheme == Scheme.MINMAX:
+            ranges = [rules.clip or (survey.low, survey.high) for survey in surveys]
+            shift, spread = zip(*((low, high - low) for low, high in ranges), strict=True)
+        elif rules.scheme != Scheme.NONE:
+            shift, spread = zip(*((survey.mean, survey.std) for survey in surveys), strict=True)
+        per_channel = (-1, *(1,) * (len(self.shape) - 1))
+        return replace(
+            plain,
+            shift=np.array(shift, np.float32).reshape(per_channel),
+            spread=np.array(spread, np.float32).clip(_LEAST_SPREAD).reshape(per_channel),
+        )
+
+    def _tiles(self, cancel: Cancel | None) -> Iterator[Array]:
+        spoiled = 0
+        for box in boxes.tiles(self.shape[1:]):
+            if cancel and cancel.is_set():
+                raise Cancelled("Reading was cancelled.")
+            tile = self[boxes.index(box)]
+            spoiled += tile.size - int(np.count_nonzero(np.isfinite(tile)))
+            if not spoiled:
+                yield tile
+        if spoiled:
+            raise InputError(
+                f"It holds NaN or infinity in {spoiled:,} of its {math.prod(self.shape):,} values. "
+                "Pass --nan VALUE to replace them."
+            )
+
+
+@dataclass
+class _Survey:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """Of the distances from the mean."""
+    low: float = math.inf
+    high: float = -math.inf
+
+    def add(self, values: Array) -> None:
+        if not values.size:
+            return
+        gap, share = values.mean(dtype=float) - self.mean, values.size / (self.count + values.size)
+        self.squares += values.var(dtype=float) * values.size + gap**2 * self.count * share
+        self.count, self.mean = self.count + values.size, self.mean + gap * share
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / max(self.count, 1))

@@ -1,0 +1,94 @@
+"""The pipeline for a plain model, which takes each scan on the scan's own grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stridewise.cancel import Cancel
+from stridewise.errors import InputError
+from stridewise.volumes import nifti, scans
+from stridewise.volumes.batch import Case
+from stridewise.volumes.intensities import Normalization, Voxels
+from stridewise.volumes.networks import Ensemble
+from stridewise.volumes.preview import Picture
+from stridewise.volumes.readout import Readout
+from stridewise.volumes.scans import SPELLED_SUFFIXES, suffix_of
+from stridewise.volumes.segmenting import segment_windows
+from stridewise.volumes.sweeping import Progress
+from stridewise.volumes.windows import Windows
+
+
+class Loaded(NamedTuple):
+    file: scans.Scan
+    frames: list[Voxels]
+    """Normalised."""
+
+
+@dataclass(frozen=True)
+class PlainPipeline:
+    network: Ensemble
+    overlap: float | Sequence[float]
+    regions: Sequence[int] | None
+    normalization: Normalization
+    directions: str | None
+
+    def __post_init__(self) -> None:
+        """Refuses now what would fail for every scan."""
+        channels, *patch = self.network.shape
+        if len(patch) < 2:
+            raise InputError(f"The patch is {tuple(patch)}. Scans need one of two or three sizes.")
+        Windows.spread(patch, patch, self.overlap)
+        Readout.of("labels", self.network.classes, self.regions)
+        self.normalization.check(channels)
+        if self.directions is not None:
+            nifti.check_directions(self.directions)
+
+    def cases(self, input: Path, output: Path) -> list[Case]:
+        if not input.exists():
+            raise InputError(f"There is no file or folder {input}.")
+        if suffix_of(input) or scans.is_zarr_array(input):
+            result = output / input.name if output.is_dir() and not suffix_of(output) else output
+            if not suffix_of(result):
+                raise InputError(
+                    f"The output {output} must be a folder, or end in {SPELLED_SUFFIXES}."
+                )
+            return [Case(input.name, (input,), result)]
+        found = sorted(input.iterdir()) if input.is_dir() else []
+        sources = [path for path in found if suffix_of(path) and not path.name.startswith(".")]
+        if not sources:
+            raise InputError(f"{input} is not a {SPELLED_SUFFIXES} scan, nor a folder of them.")
+        if suffix_of(output) or output.is_file():
+            raise InputError(f"{input} is a folder of scans. Pass a folder as the output too.")
+        return [Case(path.name, (path,), output / path.name) for path in sources]
+
+    def read(self, case: Case, cancel: Cancel) -> Loaded:
+        channels, *patch = self.network.shape
+        file = scans.open_scan(case.sources[0], scans.Intake(channels, len(patch), self.directions))
+        return Loaded(file, [frame.normalized(self.normalization, cancel) for frame in file.frames])
+
+    def segment(
+        self, scan: Loaded, draft: Path, progress: Progress, cancel: Cancel, client: Any
+    ) -> Any:
+        dtype = Readout.of("labels", self.network.classes, self.regions).dtype
+        labels = scans.blank_labels(scan.file, draft, dtype)
+        windows = Windows.spread(scan.frames[0].shape[1:], self.network.shape[1:], self.overlap)
+        for number, out in enumerate(scan.file.frames_of(labels)):
+            report = _of_frame(progress, number, len(scan.frames))
+            segment_windows(
+                self.network, scan.frames[number], windows, regions=self.regions, out=out,
+                progress=report, cancel=cancel, client=client,
+            )  # fmt: skip
+        return labels
+
+    def write(self, scan: Loaded, labels: Any, draft: Path) -> None:
+        scans.save_labels(scan.file, labels, draft)
+
+    def picture(self, scan: Loaded, labels: Any) -> Picture:
+        return scan.file.picture(labels)
+
+
+def _of_frame(progress: Progress, number: int, frames: int) -> Progress:
+    return lambda done, total: progress(number * total + done, frames * total)

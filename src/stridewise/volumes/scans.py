@@ -1,0 +1,165 @@
+"""Scans in NIfTI, .npy and zarr files, arranged as a model takes them, and their labels."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.volumes import nifti
+from stridewise.volumes.extras import imported
+from stridewise.volumes.intensities import Voxels
+from stridewise.volumes.preview import UPRIGHT, Picture
+
+SUFFIXES = (".nii", ".nii.gz", ".npy", ".zarr")
+SPELLED_SUFFIXES = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
+
+
+def suffix_of(path: Path) -> str | None:
+    """In lower case, if it is that of a scan."""
+    return next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
+
+
+def is_zarr_array(folder: Path) -> bool:
+    """Whatever its name, which for a member of a group has no suffix."""
+    try:
+        return bool(json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array")
+    except (OSError, ValueError, LookupError, TypeError):
+        return (folder / ".zarray").is_file()  # the format's second version
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What the model takes."""
+
+    channels: int
+    rank: int
+    """Of its patch."""
+    directions: str | None = None
+    """Towards which the axes of a NIfTI scan are to run, if not as they are stored."""
+
+
+class ArrayScan:
+    """An array of (*space) or (channels, *space), which stays on disk."""
+
+    image = None
+
+    def __init__(self, stored: Any, intake: Intake) -> None:
+        _require_real(stored)
+        shape, ranks = tuple(stored.shape), {intake.rank, 3}
+        has_channels = len(shape) - 1 in ranks and shape[0] == intake.channels
+        if not (has_channels or (len(shape) in ranks and intake.channels == 1)):
+            raise InputError(
+                f"It has shape {shape}, but the model takes ({intake.channels}, "
+                f"{', '.join('ZYX'[-intake.rank :])}), with the channels first."
+            )
+        self.frames = [Voxels(stored, has_channels)]
+        self.label_shape = self.frames[0].shape[1:]
+
+    def frames_of(self, labels: Any) -> list[Any]:
+        return [labels]
+
+    def picture(self, labels: Any) -> Picture:
+        return Picture(self.frames[0], labels, (1.0,) * len(self.label_shape))
+
+
+class NiftiScan:
+    """What follows the third axis is the channels, or for a model of one channel, frames."""
+
+    def __init__(self, image: Any, stored: Array, intake: Intake) -> None:
+        _require_real(stored)
+        self.image, self._intake = image, intake
+        self._space, count = (*stored.shape, 1, 1)[:3], math.prod(stored.shape[3:])
+        if intake.channels not in (1, count):
+            raise InputError(
+                f"It has shape {stored.shape}, but the model takes {intake.channels} channels. "
+                "Stack them along the fourth axis."
+            )
+        self._stored = self._stacked(stored)
+        self._scaling = float(image.dataobj.slope), float(image.dataobj.inter)
+        volumes = self._arranged(self._stored)
+        self.frames = [
+            Voxels(volumes[first : first + intake.channels], True, *self._scaling)
+            for first in range(0, count, intake.channels)
+        ]
+        self.label_shape = stored.shape if len(self.frames) > 1 else stored.shape[:3]
+
+    def frames_of(self, labels: Array) -> list[Any]:
+        """Views, of labels in Fortran's order, that lie as `frames` do."""
+        return list(self._arranged(self._stacked(labels)))
+
+    def picture(self, labels: Array) -> Picture:
+        image, labels = self._stored[..., 0], self._stacked(labels)[..., 0]
+        try:
+            spacing = nifti.spacing(self.image, UPRIGHT)
+            image, labels = (nifti.turned(each, self.image, UPRIGHT) for each in (image, labels))
+        except InputError:  # with no directions to go by, it is shown as it is stored
+            spacing = (1.0, 1.0, 1.0)
+        return Picture(Voxels(image, False, *self._scaling), labels, spacing)
+
+    def _stacked(self, array: Array) -> Array:
+        return array.reshape(*self._space, -1, order="F")
+
+    def _arranged(self, stack: Array) -> Array:
+        if self._intake.directions:
+            stack = nifti.turned(stack, self.image, self._intake.directions)
+        # A scanner's slices lie along the third axis, and `segment` takes them along the first.
+        return stack.transpose((3, 2, 0, 1) if self._intake.rank == 2 else (3, 0, 1, 2))
+
+
+Scan = ArrayScan | NiftiScan
+
+
+def open_scan(path: Path, intake: Intake) -> Scan:
+    suffix = suffix_of(path)
+    if suffix in (".nii", ".nii.gz"):
+        return NiftiScan(*nifti.read(path), intake)
+    if intake.directions:
+        raise InputError("Only a NIfTI file says which way its axes run. Leave out --orient.")
+    if suffix == ".npy":
+        return ArrayScan(np.lib.format.open_memmap(path, "r"), intake)
+    stored = imported("zarr").open(path, mode="r")
+    if not hasattr(stored, "shape"):
+        raise InputError(
+            f"It is a zarr group. Name one of its members: {', '.join(sorted(stored))}."
+        )
+    return ArrayScan(stored, intake)
+
+
+def blank_labels(scan: Scan, path: Path, dtype: np.dtype[Any]) -> Any:
+    """An array to fill. It is the file itself where the scan, too, stays on disk."""
+    if isinstance(scan, ArrayScan) and suffix_of(path) in (".npy", ".zarr"):
+        return _created(path, scan.label_shape, dtype)
+    return np.zeros(scan.label_shape, dtype, order="F")
+
+
+def save_labels(scan: Scan, labels: Any, path: Path) -> None:
+    if suffix_of(path) in (".nii", ".nii.gz"):
+        nifti.write(path, labels, scan.image)
+    elif isinstance(scan, NiftiScan):
+        _created(path, labels.shape, labels.dtype)[...] = labels
+
+
+def _created(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    if suffix_of(path) == ".zarr":
+        chunks = tuple(min(size, 64 if len(shape) > 2 else 512) for size in shape)
+        return imported("zarr").create_array(path, shape=shape, dtype=dtype, chunks=chunks)
+    labels = np.lib.format.open_memmap(path, "w+", dtype, shape)
+    if hasattr(os, "posix_fallocate"):  # a full disk must be an error now, not a signal later
+        with path.open("r+b") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return labels
+
+
+def _require_real(stored: Any) -> None:
+    if np.dtype(stored.dtype).kind not in "biuf":
+        raise InputError(f"Its voxels are {stored.dtype}, not real numbers.")
+    if 0 in stored.shape:
+        raise InputError(f"It is empty: its shape is {tuple(stored.shape)}.")

@@ -1,0 +1,252 @@
+import gzip
+import os
+import signal
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import zarr
+from PIL import Image
+from volume_tools import tiny_net
+
+import stridewise as sw
+from harness import assert_close, noise
+from stridewise import cli
+from stridewise.volumes import boxes, pipeline, scans
+from stridewise.volumes.intensities import Normalization, Scheme, Voxels
+
+PATCH = (6, 5, 19)
+SCAN = noise(9, 8, 25, dtype="int16")
+AFFINE = np.array([[0, 0, 2, 5], [-1, 0, 0, 6], [0, 3, 0, 7], [0, 0, 0, 1]])  # P, S, R
+
+
+def labels_of(volume, net=None, patch=PATCH, **options):
+    volume = volume[None] if volume.ndim == 3 else volume
+    return sw.segment(net or tiny_net(patch=PATCH), volume, patch=patch, **options)
+
+
+def save(name, voxels=SCAN, kind=nibabel.Nifti1Image, order="<", scaling=(None, None)):
+    image = kind(voxels, AFFINE, kind.header_class(endianness=order), dtype=voxels.dtype)
+    image.set_qform(AFFINE + np.eye(4, k=3), "scanner")
+    image.set_sform(AFFINE, "mni")
+    image.header.set_xyzt_units("mm", "sec")
+    image.header.set_slope_inter(*scaling)
+    content = image.to_bytes()
+    Path(name).write_bytes(gzip.compress(content) if name.lower().endswith("gz") else content)
+    return image
+
+
+def load(name):
+    return np.asarray(nibabel.load(name).dataobj)
+
+
+@pytest.fixture
+def segment(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that has a model and a scan, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    tiny_net(patch=PATCH).save("net")
+    save("scan.nii")
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            cli.main(["segment", *line.split()])
+        printed = "".join(capsys.readouterr())
+        assert stop.value.code == status, printed
+        assert not list(tmp_path.rglob("*.partial"))
+        return printed
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.nii.gz", {"scaling": (0.5, -3)}),
+        ("a.nii", {"order": ">", "scaling": (2, 1)}),
+        ("a.nii", {"kind": nibabel.Nifti2Image}),
+        ("A.NII.GZ", {"kind": nibabel.Nifti2Image, "order": ">"}),
+        ("a.Nii", {"voxels": SCAN[..., None].astype(np.float64)}),
+    ],
+)
+def test_scans_as_scanners_write_them(segment, name, options):
+    source = save(name, **options).header
+    segment(f"net {name} labels.nii.gz")
+    slope, intercept = options.get("scaling", (1, 0))
+    result = nibabel.load("labels.nii.gz")
+    np.testing.assert_array_equal(result.dataobj, labels_of(SCAN * slope + intercept), strict=True)
+    assert type(result.header) is type(source)
+    for form in ("get_qform", "get_sform"):
+        np.testing.assert_equal(getattr(result.header, form)(True), getattr(source, form)(True))
+    assert result.header.get_zooms() == source.get_zooms()[:3]
+    assert result.header.get_xyzt_units() == ("mm", "sec")
+
+
+def test_a_fourth_axis_is_channels_or_frames(segment):
+    stack, net = noise(2, 9, 8, 25), tiny_net(channels=2, patch=PATCH)
+    net.save("two")
+    save("four.nii", np.moveaxis(stack, 0, -1))
+    save("five.nii", np.moveaxis(stack, 0, -1)[:, :, :, None])
+    for name in ("four.nii", "five.nii"):
+        segment(f"two {name} out.nii")
+        np.testing.assert_array_equal(load("out.nii"), labels_of(stack, net))
+    segment("net four.nii out.nii --preview")
+    np.testing.assert_array_equal(load("out.nii"), np.stack(list(map(labels_of, stack)), -1))
+    assert "takes 2 channels" in segment("two scan.nii out.nii", 1)
+
+
+def test_a_flat_patch_takes_the_scanners_slices(segment):
+    net = tiny_net(2)
+    net.save("flat")
+    segment("flat scan.nii out.nii --patch 6x5")
+    expected = np.moveaxis(labels_of(np.moveaxis(SCAN, 2, 0), net, (6, 5)), 0, 2)
+    np.testing.assert_array_equal(load("out.nii"), expected)
+    save("one.nii", SCAN[..., 0])
+    np.save("one.npy", SCAN[..., 0])
+    for name in ("one.nii", "one.npy"):
+        segment(f"flat {name} out.nii --patch 6x5 --preview")
+        np.testing.assert_array_equal(load("out.nii"), expected[..., 0])
+
+
+def test_orienting_turns_the_labels_back(segment):
+    upright = nibabel.as_closest_canonical(nibabel.load("scan.nii"))
+    segment("net scan.nii out.nii --orient ras")
+    result = nibabel.as_closest_canonical(nibabel.load("out.nii"))
+    np.testing.assert_array_equal(result.dataobj, labels_of(np.asarray(upright.dataobj)))
+
+
+def test_each_format_to_each(segment):
+    np.save("scan.npy", SCAN[None])
+    zarr.open_group("group.zarr").create_array("0", data=SCAN, chunks=(4, 4, 16))
+    readers = {"out.nii": load, "out.npy": np.load, "out.zarr": lambda name: zarr.open(name)[:]}
+    for source in ("scan.nii", "scan.npy", "group.zarr/0"):
+        for name, read in readers.items():
+            segment(f"net {source} {name} --preview")
+            np.testing.assert_array_equal(read(name), labels_of(SCAN), strict=True)
+    assert "one of its members: 0" in segment("net group.zarr out.npy", 1)
+    assert "in the way" in segment("net scan.npy group.zarr", 1)
+
+
+def test_options_reach_the_windows(segment):
+    other = tiny_net(seed=1, patch=PATCH)
+    other.save("other")
+    segment(
+        "net scan.nii out.npy --ensemble other --overlap 0,0.2,0.6 --mirror 2 --regions 3,1,2 "
+        "--clip -20 30 --mean 4 --std 8 --threads 1"
+    )
+    nets, volume = [tiny_net(patch=PATCH), other], (SCAN.clip(-20, 30) - 4) / 8
+    expected = labels_of(volume, nets, overlap=(0, 0.2, 0.6), mirror=[2], regions=(3, 1, 2))
+    np.testing.assert_array_equal(np.load("out.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("rules", "reference"),
+    [
+        (Normalization(Scheme.ZSCORE), lambda x: (x - x.mean()) / x.std()),
+        (Normalization(Scheme.NONZERO), lambda x: (x > 0) * (x - x[x > 0].mean()) / x[x > 0].std()),
+        (Normalization(Scheme.MINMAX), lambda x: (x - x.min()) / np.ptp(x)),
+        (Normalization(Scheme.MINMAX, clip=(-10, 30)), lambda x: (x.clip(-10, 30) + 10) / 40),
+    ],
+)
+def test_normalisation(rules, reference, monkeypatch):
+    monkeypatch.setattr(boxes, "_TILE_VOXELS", 64)
+    stack = np.stack([SCAN.clip(0), 3 * SCAN.clip(0)[::-1] + 1000])
+    voxels = Voxels(stack).normalized(rules)
+    assert_close(voxels[...,], np.stack(list(map(reference, stack))))
+
+
+def test_a_folder_goes_on_past_bad_scans_and_resumes(segment):
+    Path("in").mkdir()
+    for name in ("a.nii.gz", "cut.nii", "cut.nii.gz", "flipped.nii.gz", "z.NII"):
+        save(f"in/{name}")
+    for path in Path("in").glob("cut*"):
+        path.write_bytes(path.read_bytes()[:-100])
+    content = bytearray(Path("in/flipped.nii.gz").read_bytes())
+    content[-6] ^= 1
+    Path("in/flipped.nii.gz").write_bytes(content)
+    save("in/holes.nii", np.where(SCAN.max() == SCAN, np.nan, SCAN))
+    for name in ("text.nii", "text.npy", "notes.txt", "._a.nii.gz"):
+        Path("in", name).write_text("no scan")
+
+    printed = segment("net in out", 1)
+    assert sorted(os.listdir("out")) == ["a.nii.gz", "z.NII"]
+    assert "holes.nii failed. It holds NaN or infinity in 1 of its 1,800 values" in printed
+    assert "text.nii failed. It is not a NIfTI file." in printed
+    assert "6 of 8 scans could not be segmented" in printed
+
+    Path("out/a.nii.gz").write_text("kept")
+    assert "Skipping 2 of 8" in segment("net in out --resume --nan 0", 1)
+    assert Path("out/a.nii.gz").read_text() == "kept"
+    filled = np.where(SCAN.max() == SCAN, 0, SCAN)
+    np.testing.assert_array_equal(load("out/holes.nii"), labels_of(filled))
+
+
+def test_a_failed_write_leaves_the_old_result(segment, monkeypatch):
+    def fail(scan, labels, path):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    Path("out.nii").write_text("old")
+    monkeypatch.setattr(scans, "save_labels", fail)
+    assert "No space left" in segment("net scan.nii out.nii", 1)
+    assert Path("out.nii").read_text() == "old"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_and_leaves_nothing(segment, monkeypatch, number):
+    def interrupted(*arguments, cancel, **options):
+        os.kill(os.getpid(), number)
+        assert cancel.wait(30)
+        return run(*arguments, cancel=cancel, **options)
+
+    run = pipeline.segment_windows
+    monkeypatch.setattr(pipeline, "segment_windows", interrupted)
+    np.save("scan.npy", SCAN)
+    segment("net scan.npy out.npy", 128 + number)
+    assert not Path("out.npy").exists()
+
+
+def test_a_terminal_gets_a_bar(segment, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    printed = segment("net scan.nii out.nii")
+    assert "100%" in printed
+    assert "left" in printed
+
+
+def test_the_preview_is_upright_and_to_scale(segment):
+    marked = np.zeros(SCAN.shape, np.uint8)
+    marked[0, -1, -1] = 1  # anterior, superior and right
+    scan = scans.open_scan(Path("scan.nii"), scans.Intake(1, 3))
+    picture = scan.picture(marked)
+    assert (picture.labels[0, 0, -1], picture.spacing) == (1, (3, 1, 2))
+    segment("net scan.nii out.nii.gz --preview")
+    sheet = np.asarray(Image.open("out.png"))
+    assert sheet.shape == (round(448 * 24 / 50) + 16, 2 * 448 + round(448 * 9 / 50) + 32, 3)
+    assert np.ptp(sheet, axis=2).any()  # it has colour
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("net scan.nii scan.nii", "would replace the scan"),
+        ("net . .", "would replace the scan"),
+        ("net . out.nii", "Pass a folder"),
+        ("net scan.nii out.png", "must be a folder, or end in"),
+        ("net gone.nii out.nii", "no file or folder"),
+        ("net net out", "nor a folder of them"),
+        ("net scan.nii out.nii --patch 8x8x8", "The model takes"),
+        ("free scan.nii out.nii", "Pass --patch"),
+        ("net scan.nii out.nii --overlap 50", "fraction"),
+        ("net scan.nii out.nii --mirror x", "whole numbers"),
+        ("net scan.nii out.nii --orient RAL", "one letter from each"),
+        ("net scan.nii out.nii --clip 5 1", "lower bound first"),
+        ("net scan.nii out.nii --std 0", "positive"),
+        ("net scan.nii out.nii --mean 1,2", "one per channel"),
+        ("net scan.nii out.nii --mean 1 --normalize zscore", "not both"),
+    ],
+)
+def test_bad_command_lines(segment, line, message):
+    tiny_net().save("free")
+    assert message in segment(line, 1)
