@@ -46,8 +46,8 @@ class Direct(Kernel):
     tile: TileShape
     block: Block
     feeding: Feeding
-    prefetch_every: int
-    """Steps between requests for the next block of weights, or 0 for none."""
+    prefetches: int
+    """Requests for the next block of weights, in `UNROLL` steps."""
 
     def emit(
         self,
@@ -148,7 +148,7 @@ class _Task:
         self, weights: Pointer, panel: Int, steps: Int, pixels: Int, is_last: Bool
     ) -> Lookahead | None:
         """Aimed at the weights that follow these: here, or else in the task after this one."""
-        if not self.kernel.prefetch_every:
+        if not self.kernel.prefetches:
             return None
         first, stop = self.panels
         pitch = self.weights.strides[2]
@@ -156,7 +156,7 @@ class _Task:
         afterwards = self._weights(stop).only_if(is_last, deeper)
         following = (weights + pitch).only_if(panel + 1 < stop, afterwards)
         pace = ceil_div(self.width, ceil_div(pixels, self.tile.rows))
-        return Lookahead(self.k, following, pace, self.kernel.prefetch_every)
+        return Lookahead(self.k, following, pace, self.kernel.prefetches)
 
     def _is_flat(self) -> bool:
         return all(is_constant(size, 1) for size in self.sink.output.shape[2:4])
@@ -172,10 +172,9 @@ class _Task:
         return [(self.sample + n, d, h, w) for n, d, h, w in places]
 
     def _prefetch_output(self, pixel: Int, panel: Int, counts: list[int]) -> None:
-        if self._is_flat():
-            for position in self._positions(pixel):
-                for column in range(len(counts)):
-                    self.sink.prefetch(position, self.channel(panel) + column * self.k.lanes)
+        for position in self._positions(pixel):
+            for column in range(len(counts)):
+                self.sink.prefetch(position, self.channel(panel) + column * self.k.lanes)
 
     def _write(self, tile: RegisterTile, pixel: Int, valid: Int, panel: Int) -> None:
         positions = self._positions(pixel)

@@ -23,6 +23,8 @@ from stridewise.kernels.tile import TileShape, store_operand
 Window = tuple[tuple[Int, ...], ...]
 """Kernel sizes, strides, dilations and leading pads, each for depth, height and width."""
 
+PIXELS_AHEAD = 8
+
 
 class Feeding(Enum):
     IN_PLACE = "in place"
@@ -118,6 +120,11 @@ class CopiedFeed(InPlaceFeed):
                 load = reader.loader(sample, self.group * reader.piece.channels + channel, count)
                 place = target + (reader.first_channel + channel - first_channel)
                 store_operand(self.tile, place, load(pixel), count)
+                self._prefetch(reader, pixel + self.group * reader.piece.channels + channel)
+
+    def _prefetch(self, reader: Reader, place: Pointer) -> None:
+        """The same place in the next block."""
+        (place + self.block.pixels * reader.tensor.strides[4]).prefetch(level=2)
 
     def _vectors_in_block(self, reader: Reader, first_channel: Int) -> Iterator[tuple[Int, int]]:
         """The vectors of a piece that have a channel in the block."""
@@ -181,6 +188,11 @@ class GatheredFeed(CopiedFeed):
             else:
                 with k.range(0, self.block.channels, k.lanes) as channel:
                     store_operand(self.tile, target + channel, k.splat(0), k.lanes)
+
+    def _prefetch(self, reader: Reader, place: Pointer) -> None:
+        """The same tap of a pixel further along the row."""
+        ahead = PIXELS_AHEAD * self.window[1][2] * reader.tensor.strides[4]
+        (place + ahead).prefetch(level=2)
 
     def _flag(self, row: Int, tap: Int) -> Pointer:
         return self._live + row // self.tile.rows * self.block.taps + tap

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen import Emitter, Int, Pointer, Vector, halves
+from stridewise.codegen import Emitter, Int, Pointer, Vector, ceil_div, halves
 
 UNROLL = 4
 
@@ -44,11 +44,15 @@ def store_operand(shape: TileShape, place: Pointer, values: Vector, count: int) 
 class Lookahead:
     """Brings the next block of weights into L2 a little at a time, while this one is in use."""
 
-    def __init__(self, k: Emitter, start: Pointer, words_per_step: Int, every: int) -> None:
-        self.place, self.advance, self.every = k.variable(start), words_per_step * every, every
+    def __init__(self, k: Emitter, start: Pointer, words_per_step: Int, prefetches: int) -> None:
+        """It makes so many `prefetches` in `UNROLL` steps."""
+        self.place, self.prefetches = k.variable(start), prefetches
+        self.advance = ceil_div(words_per_step * UNROLL, prefetches)
 
     def step(self, number: int) -> None:
-        if number % self.every == 0:
+        for _ in range(
+            number * self.prefetches // UNROLL, (number + 1) * self.prefetches // UNROLL
+        ):
             self.place.value.prefetch(level=2)
             self.place.value += self.advance
 

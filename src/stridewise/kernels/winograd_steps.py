@@ -175,7 +175,7 @@ class Product:
     """In a band: the groups that a task takes together."""
     group_inputs: int
     group_outputs: int
-    prefetch_every: int
+    prefetches: int
 
     @property
     def row(self) -> int:
@@ -201,9 +201,9 @@ class Product:
             group, panel = unravel(number, (self.groups, per_group))
             right = weights + number * (depth * width)
             lookahead = None
-            if self.prefetch_every:
+            if self.prefetches:
                 ahead = right + max(depth * width, 2048)
-                lookahead = Lookahead(k, ahead, pace, self.prefetch_every)
+                lookahead = Lookahead(k, ahead, pace, self.prefetches)
             for count in k.piece(panel * width, self.group_outputs, width):
                 with k.range(0, tiles, shape.rows) as row:
                     tile = RegisterTile(k, shape, lane_counts(count, k.lanes))

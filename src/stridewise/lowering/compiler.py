@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stridewise import passes
 from stridewise.codegen import Target, default_target
@@ -20,6 +21,11 @@ from stridewise.runtime import Executor, Program
 from stridewise.runtime.program import FIRST_ARRAY_BASE
 
 Strides = Sequence[tuple[int, ...]]
+
+MOST_WEIGHT_GROWTH = 4.8
+"""Of a model's packed weights over its dense ones, once they pass `FREE_WEIGHT_BYTES`."""
+FREE_WEIGHT_BYTES = 256 << 20
+PRICE_STEP, HIGHEST_PRICE = 2, 100
 
 
 class Compiler:
@@ -54,23 +60,43 @@ class Compiler:
             View(Buffer(base), value.dtype, value.shape, tuple(strides))
             for base, (value, strides) in enumerate(arrays, start=FIRST_ARRAY_BASE)
         ]
-        outputs = list(zip(graph.outputs, views[len(graph.inputs) :], strict=True))
         with self._lock:
-            context = Context(graph, self.options, self._constants)
-            for value, view in zip(graph.inputs, views, strict=False):
-                context.bind(value, view)
-            for value, view in outputs:
-                context.reserve(value, view)
-            for chain in chains_of(graph):
-                while chain:
-                    chain = chain[_lower_front(context, chain) :]
-            context.node = None
-            for value, view in outputs:
-                context.copy(context.view(value), view)
-            return link(context.calls, self.options.target, self.progress)
+            options = self.options
+            while _is_over_budget(context := self._plan(graph, views, options)):
+                options = replace(options, memory_price=options.memory_price * PRICE_STEP)
+            for order, stand_in in context.packing.values():
+                packed = self._constants.packed(order)
+                stand_in.offset, stand_in.data = packed.offset, packed.data
+            return link(context.calls, options.target, self.progress)
+
+    def _plan(self, graph: Graph, views: Sequence[View], options: Options) -> Context:
+        """`views` are of the caller's inputs, and then of its outputs."""
+        context = Context(graph, options, self._constants)
+        outputs = list(zip(graph.outputs, views[len(graph.inputs) :], strict=True))
+        for value, view in zip(graph.inputs, views, strict=False):
+            context.bind(value, view)
+        for value, view in outputs:
+            context.reserve(value, view)
+        for chain in chains_of(graph):
+            while chain:
+                chain = chain[_lower_front(context, chain) :]
+        context.node = None
+        for value, view in outputs:
+            context.copy(context.view(value), view)
+        return context
 
     def release(self) -> None:
         self._constants.release()
+
+
+def _is_over_budget(context: Context) -> bool:
+    """Whether Winograd's larger weights, which a higher price can shrink, take too much room."""
+    orders = [order for order, _ in context.packing.values()]
+    budget = max(
+        MOST_WEIGHT_GROWTH * sum(order.weights.bytes for order in orders), FREE_WEIGHT_BYTES
+    )
+    is_over = sum(order.size for order in orders) > budget
+    return is_over and context.options.memory_price < HIGHEST_PRICE
 
 
 def _lower_front(context: Context, chain: list[Node]) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,20 @@ def _buffer_of(data: Array) -> Buffer:
     return Buffer(ABSOLUTE_BASE, data.nbytes, data.ctypes.data, data)
 
 
+class PackingOrder(NamedTuple):
+    """For `size` bytes made from constant weights. `form` must say all that `packer` does."""
+
+    weights: View
+    form: Hashable
+    size: int
+    packer: Callable[[Buffer], Launch]
+
+    @property
+    def key(self) -> Hashable:
+        view = self.weights
+        return (self.form, self.size, view.dtype, view.offset, view.shape, view.strides)
+
+
 class Constants:
     def __init__(self, run: Callable[[Launch], None], *, persist: bool) -> None:
         self._run, self._persist = run, persist
@@ -37,18 +52,15 @@ class Constants:
             self._views[value] = View(_buffer_of(data), value.dtype, value.shape, strides)
         return self._views[value]
 
-    def packed(
-        self, weights: View, form: Hashable, size: int, packer: Callable[[Buffer], Launch]
-    ) -> Buffer:
-        """`size` bytes made from constant weights. `form` must say all that `packer` does."""
-        forms = self._packed.setdefault(weights.buffer, {})
-        key = (form, size, weights.dtype, weights.offset, weights.shape, weights.strides)
-        if key not in forms:
-            if self._persist and size >= SMALLEST_CACHED_BYTES:
-                forms[key] = self._through_cache(_digest(weights, key), size, packer)
+    def packed(self, order: PackingOrder) -> Buffer:
+        """The packed weights, made now unless they are in memory or in the cache."""
+        forms = self._packed.setdefault(order.weights.buffer, {})
+        if order.key not in forms:
+            if self._persist and order.size >= SMALLEST_CACHED_BYTES:
+                forms[order.key] = self._through_cache(order)
             else:
-                forms[key] = _buffer_of(self._pack(size, packer))
-        return forms[key]
+                forms[order.key] = _buffer_of(self._pack(order))
+        return forms[order.key]
 
     def release(self) -> None:
         """Take the weights that the cache holds out of RAM. They page back in when read."""
@@ -56,15 +68,16 @@ class Constants:
             with contextlib.suppress(AttributeError, OSError):  # not every system has the advice
                 mapped.madvise(mmap.MADV_DONTNEED)
 
-    def _pack(self, size: int, packer: Callable[[Buffer], Launch]) -> Array:
-        data = pages.allocate(size, "A layer's packed weights")
-        self._run(packer(_buffer_of(data)))
+    def _pack(self, order: PackingOrder) -> Array:
+        data = pages.allocate(order.size, "A layer's packed weights")
+        self._run(order.packer(_buffer_of(data)))
         return data
 
-    def _through_cache(self, key: str, size: int, packer: Callable[[Buffer], Launch]) -> Buffer:
+    def _through_cache(self, order: PackingOrder) -> Buffer:
+        key = _digest(order.weights, order.key)
         stored = cache.load("weights", key)
         if stored is None:
-            data = self._pack(size, packer)
+            data = self._pack(order)
             cache.store("weights", key, data.data)
             stored = cache.load("weights", key)
             if stored is None:

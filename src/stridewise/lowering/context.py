@@ -1,17 +1,18 @@
 """What a lowering rule works with: the views of its inputs, a place for its result, the calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import CACHE_LINE, Target
 from stridewise.dtypes import ITEM_BYTES, Array
 from stridewise.graph import Concat, Graph, Node, Reshape, Shape, Transpose, Value
 from stridewise.graph.fused import IDENTITY
-from stridewise.lowering.constants import Constants
+from stridewise.lowering.constants import Constants, PackingOrder
 from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import PlannedCall
 from stridewise.lowering.strided import map_launch
 from stridewise.lowering.views import Buffer, Order, View, innermost, new_view
+from stridewise.runtime.program import ABSOLUTE_BASE
 
 CROWDED_PITCH_BYTES = 1024
 """Pixels that are a multiple of this apart fall into a sixteenth of the cache's sets, or fewer."""
@@ -24,6 +25,8 @@ class Options:
     winograd: bool = True
     dynamic: bool = False
     """Other input sizes will follow, so compile-time choices should suit a whole size class."""
+    memory_price: float = 0.03
+    """Cycles that a plan is charged for each byte by which it makes weights grow."""
 
 
 class Context:
@@ -33,6 +36,7 @@ class Context:
         self.calls: list[PlannedCall] = []
         self.statistics: dict[Value, View] = {}
         """The partial sums that the producer of a value gathered."""
+        self.packing: dict[Hashable, tuple[PackingOrder, Buffer]] = {}
         self.node: Node | None = None
         """The one that is being lowered."""
         self._outputs = set(graph.outputs)
@@ -58,6 +62,13 @@ class Context:
     def constant(self, data: Array) -> View:
         """A table that a rule has worked out."""
         return self.constants.view(Value.constant(data))
+
+    def packed(self, order: PackingOrder) -> Buffer:
+        """A stand-in for packed weights, which are made only if these calls become a program."""
+        key = (order.weights.buffer, order.key)
+        if key not in self.packing:
+            self.packing[key] = (order, Buffer(ABSOLUTE_BASE, order.size))
+        return self.packing[key][1]
 
     def with_unit_stride(self, value: Value, axis: int) -> View:
         """A view in which `axis` is contiguous, through a conversion call if need be."""

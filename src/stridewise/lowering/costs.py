@@ -6,11 +6,13 @@ from stridewise.graph.fused import Formula
 FMAS_PER_CYCLE = 2
 """Vector instructions."""
 L2_BYTES_PER_CYCLE = 40
-L3_BYTES_PER_CYCLE = 16
-MEMORY_BYTES_PER_CYCLE = 7
+L3_BYTES_PER_CYCLE = 18
+MEMORY_BYTES_PER_CYCLE = 5.5
 
 CALL_CYCLES = 3_000
 """What it costs each core to finish one call and start the next."""
+FEWEST_CORES = 3
+"""Even two cores need some slack, because they seldom run at the same speed."""
 TASK_CYCLES = 100
 SHORTEST_TASK_CYCLES = 6_000
 ENOUGH_TASKS = 256
@@ -66,6 +68,6 @@ def overlapped(first: float, second: float) -> float:
 
 def with_imbalance(target: Target, cycles: float, tasks: int) -> float:
     """Add the time that cores stand idle while a call's last tasks finish."""
-    cores = max(target.cores, 2)
+    cores = max(target.cores, FEWEST_CORES)
     idle = max(cores - tasks, (cores - 1) / 2)
     return cycles + idle * cycles / tasks + tasks * TASK_CYCLES + cores * CALL_CYCLES

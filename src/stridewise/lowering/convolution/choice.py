@@ -28,9 +28,9 @@ class Choice(NamedTuple):
 
 
 def choose(
-    context: Context, problem: Problem, candidates: Sequence[Candidate] = CANDIDATES
+    context: Context, geometry: Geometry, candidates: Sequence[Candidate] = CANDIDATES
 ) -> Choice:
-    geometry = problem.geometry.size_class() if context.options.dynamic else problem.geometry
+    geometry = geometry.size_class() if context.options.dynamic else geometry
     return _choose(geometry, context.options, tuple(candidates))
 
 

@@ -149,7 +149,7 @@ def _plans(
             # The first rows meet weights that are still on their way from memory.
             cold = all_weights / costs.MEMORY_BYTES_PER_CYCLE - arithmetic * block.pixels / rows
             cycles = costs.overlapped(arithmetic, traffic) + staging * sweeps + max(cold, 0) / 4
-            every = tiles.prefetch_interval(target, tile, block.pixels, all_weights)
+            ahead = tiles.prefetches(target, tile, block.pixels, all_weights)
             spec = Direct(
                 geometry.pieces,
                 geometry.out_channels,
@@ -157,7 +157,7 @@ def _plans(
                 tile,
                 block,
                 feeding,
-                every,
+                ahead,
             )
             cycles = costs.with_imbalance(target, cycles, tasks)
             yield DirectPlan(cycles, spec, task_pixels, task_panels, outermost), tasks

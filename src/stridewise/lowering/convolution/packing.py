@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from stridewise.kernels.pack import Pack
 from stridewise.kernels.transforms import Scheme
+from stridewise.lowering.constants import PackingOrder
 from stridewise.lowering.context import Context
 from stridewise.lowering.costs import ceil_div, wanted_tasks
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
@@ -61,7 +62,7 @@ def pack(
         context.add(PlannedCall("pack", [packer(layout.buffer)]))
         return layout
     form = (kernel, layout.shape, order, panel_outputs)
-    return replace(layout, buffer=context.constants.packed(weights, form, layout.bytes, packer))
+    return replace(layout, buffer=context.packed(PackingOrder(weights, form, layout.bytes, packer)))
 
 
 def merged(view: View, *spans: Sequence[int]) -> View:

@@ -7,7 +7,7 @@ what that box needs, with the kernels that would have run the whole layers.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from stridewise.dtypes import ITEM_BYTES
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.choice import choose
-from stridewise.lowering.convolution.problem import Problem
+from stridewise.lowering.convolution.problem import Geometry, Problem
 from stridewise.lowering.costs import ceil_div, even_share, round_up
 from stridewise.lowering.ends import Input
 from stridewise.lowering.launch import Launch, PlannedCall, Stint
@@ -117,17 +117,14 @@ def strip_call(
         for whole, size in zip(last.geometry.outputs, sizes, strict=False)
     ]
     buffers = [Buffer(SCRATCH_BASE) for _ in problems[:-1]]
-    statistics = last.new_statistics and functools.cache(
-        lambda box, parts: last.new_statistics(parts)
-    )
+    records: dict[Box, View] = {}
     strips = [
-        list(_strip(problems, buffers, sample, (depth, height), statistics))
+        list(_strip(problems, buffers, sample, (depth, height), records))
         for sample in range(last.geometry.samples)
         for depth in cuts[0]
         for height in cuts[1]
     ]
-    typical = max(strips, key=lambda strip: [each.sink.view.size for each in strip[::-1]])
-    plans = [choose(context, each).plan for each in typical]
+    plans = [choose(context, _common_geometry(layer)).plan for layer in zip(*strips, strict=True)]
     launches: list[Launch] = []
     schedule = []
     for strip in strips:
@@ -146,14 +143,32 @@ def strip_call(
     return PlannedCall("strips", launches, detail, sum(each.flops for each in problems), schedule)
 
 
+def _common_geometry(problems: Sequence[Problem]) -> Geometry:
+    """That of the largest, but claiming only what holds for all, so that one plan serves them."""
+    geometries = [problem.geometry for problem in problems]
+    largest = max(geometries, key=lambda each: each.pixels)
+    is_readable = all(each.readable_as and each.may_overread for each in geometries)
+    return largest._replace(
+        is_matrix=all(each.is_matrix for each in geometries),
+        readable_as=largest.readable_as if is_readable else None,
+    )
+
+
 def _strip(
     problems: Sequence[Problem],
     buffers: Sequence[Buffer],
     sample: int,
     box: Box,
-    statistics: Callable[[Box, int], View] | None,
+    records: dict[Box, View],
 ) -> Iterator[Problem]:
     """The layers, cut down to one box of one sample."""
+
+    def statistics(parts: int) -> View:
+        """Room is made for all samples at once, so the first to have this box makes it."""
+        if box not in records and problems[-1].new_statistics:
+            records[box] = problems[-1].new_statistics(parts)
+        return records[box].sliced(0, range(sample, sample + 1))
+
     passed: View | None = None
     for problem, outputs, buffer in zip(
         problems, _boxes(problems, box), (*buffers, None), strict=True
@@ -166,14 +181,11 @@ def _strip(
         if buffer is not None:
             passed = _in_scratch(sink.view, buffer)
             sink = replace(sink, view=passed)
-        (_, strides, _, pads), own_statistics = problem.window, None
+        _, strides, _, pads = problem.window
         depth, height = (
             pads[a] - outputs[a].start * strides[a] + inputs[a].start for a in range(2)
         )
-        if statistics and buffer is None:
-            own_statistics = lambda parts: statistics(box, parts).sliced(
-                0, range(sample, sample + 1)
-            )
+        own_statistics = statistics if problem.new_statistics else None
         window = problem.window._replace(pads=(depth, height, pads[2]))
         yield Problem(source, problem.weights, sink, window, own_statistics, is_strip=True)
 

@@ -52,9 +52,10 @@ def best_tile(
     return min(shapes, key=lambda shape: product_cycles(shape, rows, vectors, depth))
 
 
-def prefetch_interval(target: Target, tile: TileShape, rows: int, weight_bytes: int) -> int:
-    """Steps between prefetches that bring in the next weights while `rows` rows use these."""
+def prefetches(target: Target, tile: TileShape, rows: int, weight_bytes: int) -> int:
+    """In `UNROLL` steps, so as to bring in the next weights while `rows` rows use these."""
     if weight_bytes <= target.l1_bytes:
         return 0
-    bytes_per_step = tile.columns * target.lanes * 4 / ceil_div(rows, tile.rows)
-    return next((every for every in (UNROLL, 2) if every * bytes_per_step <= CACHE_LINE), 1)
+    return ceil_div(
+        UNROLL * tile.columns * target.lanes * 4, CACHE_LINE * ceil_div(rows, tile.rows)
+    )

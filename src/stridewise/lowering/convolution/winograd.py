@@ -41,8 +41,8 @@ BLOCK_TILES = (6, 12, 24, 48)
 INPUT_CYCLES, OUTPUT_CYCLES = 1.3, 0.8
 """For a vector of one point, and for each axis that is transformed."""
 LOCATING_CYCLES = 80
-CYCLES_PER_PACKED_BYTE = 0.03
-"""Not time but a price on memory, so that large weights must earn their room."""
+PACKING_CYCLES = 0.4
+"""For each byte, where weights are packed on every call."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ def winograd(geometry: Geometry, options: Options) -> list[Plan] | Declined:
         tiling = Tiling(schemes, dilations)
         if tiling.points <= MOST_POINTS and max(scheme.outputs for scheme in schemes) > 1:
             paired = options.precision == "bfloat16" and _suits_bfloat16(geometry, options, schemes)
-            forms = _Estimate(geometry, options.target, tiling, paired).plans()
+            forms = _Estimate(geometry, options, tiling, paired).plans()
             plans.append(min(forms, key=lambda plan: plan.cycles))
     return plans or Declined("no scheme has these taps and strides, or the output is one pixel")
 
@@ -200,7 +200,9 @@ def _suits_bfloat16(geometry: Geometry, options: Options, schemes: tuple[Scheme,
 
 
 class _Estimate:
-    def __init__(self, geometry: Geometry, target: Target, tiling: Tiling, paired: bool) -> None:
+    def __init__(self, geometry: Geometry, options: Options, tiling: Tiling, paired: bool) -> None:
+        target = options.target
+        self.price = options.memory_price if geometry.has_constant_weights else PACKING_CYCLES
         self.geometry, self.target, self.tiling, self.paired = geometry, target, tiling, paired
         fitting = max(1, BAND_CHANNELS // max(geometry.channels, geometry.out_channels))
         self.band = max(n for n in range(1, fitting + 1) if geometry.groups % n == 0)
@@ -229,16 +231,15 @@ class _Estimate:
         tile = tiles.best_tile(
             self.target, rows, self.vectors, geometry.channels, paired=self.paired
         )
-        every = tiles.prefetch_interval(self.target, tile, rows, self.weight_bytes)
+        prefetches = tiles.prefetches(self.target, tile, rows, self.weight_bytes)
         block = block and round_up(block, tile.rows)
         cycles = self._fused_cycles(tile, block) if block else self._staged_cycles(tile)
-        cycles += self.weight_bytes * (
-            CYCLES_PER_PACKED_BYTE if geometry.has_constant_weights else 0.4
-        )
+        dense_bytes = self.weight_bytes * geometry.taps / self.tiling.points
+        cycles += (self.weight_bytes - dense_bytes) * self.price
         return WinogradPlan(
             cycles,
             InputTransform(self.tiling, self.pieces, TileShape(1, 1, self.paired)),
-            Product(tile, self.band, geometry.channels, geometry.out_channels, every),
+            Product(tile, self.band, geometry.channels, geometry.out_channels, prefetches),
             OutputTransform(self.tiling, self.band * geometry.out_channels, geometry.epilogue),
             block,
         )

@@ -11,9 +11,6 @@ from stridewise.lowering.convolution.strips import best_strips, strip_call
 from stridewise.lowering.rules.convolution import problem_of
 
 LONGEST_CHAIN = 3
-import builtins
-
-X = getattr(builtins, "X", lambda n, d=0: d)
 
 
 def chains_of(graph: Graph) -> Iterator[list[Node]]:
@@ -53,7 +50,7 @@ def lower_in_strips(context: Context, chain: Sequence[Node]) -> int:
         return 0
     # The first layer may still need, for a later strip, what the last one would overwrite.
     problems = [problem_of(context, node, in_place=False) for node in nodes]
-    plans = [choose(context, problem).plan for problem in problems]
+    plans = [choose(context, problem.geometry).plan for problem in problems]
     is_readable = problems[0].geometry.is_channels_last or isinstance(plans[0], FirstLayerPlan)
     cycles = [plan.cycles for plan in plans]
     options = {
@@ -61,7 +58,7 @@ def lower_in_strips(context: Context, chain: Sequence[Node]) -> int:
         for count in range(2, len(nodes) + 1)
     }
     count = max(options, key=options.__getitem__)
-    if not (is_readable and options[count].saving > X("S")):
+    if not (is_readable and options[count].saving > 0):
         return 0
     call = strip_call(context, problems[:count], options[count].sizes)
     call.layers = tuple(name for node in nodes[:count] for name in node.layers)

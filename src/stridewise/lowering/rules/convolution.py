@@ -27,10 +27,10 @@ def lower_conv(context: Context, node: Node) -> None:
 
 
 def _lower_whole(context: Context, node: Node, problem: Problem) -> None:
-    choice = choose(context, problem)
+    choice = choose(context, problem.geometry)
     if not (problem.geometry.is_channels_last or isinstance(choice.plan, FirstLayerPlan)):
         problem = replace(problem, source=ends.input_of(context, node))
-        choice = choose(context, problem)
+        choice = choose(context, problem.geometry)
     for call in planned_calls(context, problem, choice):
         context.add(call)
 
@@ -46,7 +46,7 @@ def lower_conv_transpose(context: Context, node: Node) -> None:
     calls = [
         call
         for phase in _phases(whole)
-        for call in planned_calls(context, phase, choose(context, phase, PHASE_CANDIDATES))
+        for call in planned_calls(context, phase, choose(context, phase.geometry, PHASE_CANDIDATES))
     ]
     call = interleaved(calls)
     call.kernel, call.detail = (

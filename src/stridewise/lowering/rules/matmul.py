@@ -58,7 +58,7 @@ def lower_matmul(context: Context, node: Node) -> None:
         problem = Problem(
             Input((IDENTITY,), ((x,),)), weights, sink, Window(), weights_per_sample=bool(varying)
         )
-        calls += planned_calls(context, problem, choose(context, problem, [direct]))
+        calls += planned_calls(context, problem, choose(context, problem.geometry, [direct]))
     call = interleaved(calls)
     call.kernel = "matmul"
     context.add(call)

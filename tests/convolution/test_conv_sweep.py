@@ -1,0 +1,79 @@
+"""Seeded random convolutions in both layouts, against PyTorch in float64.
+
+Each set of arguments runs on many shapes, which mostly share its compiled kernels.
+"""
+
+import contextlib
+import os
+import random
+from dataclasses import replace
+
+import pytest
+from conv_cases import check_conv, preferring
+
+from benchmarks.notation import Layer
+
+CHANNELS = (1, 2, 3, 4, 7, 8, 16, 21, 24, 33, 54, 71)
+LARGEST_SIDE = {1: 70, 2: 20, 3: 9}
+LONG_SEEDS = int(os.environ.get("SWEEP_SEEDS", "420"))
+
+
+def random_layer(rng):
+    rank, transposed = rng.choice((1, 2, 2, 3)), rng.random() < 0.25
+
+    def per_axis(*choices):
+        shared = rng.choice(choices)
+        return tuple(shared if rng.random() < 0.7 else rng.choice(choices) for _ in range(rank))
+
+    groups, fan_in, fan_out = rng.choice(
+        [
+            (1, rng.choice(CHANNELS), rng.choice(CHANNELS)),
+            (1, rng.choice(CHANNELS), rng.choice(CHANNELS)),
+            (rng.choice(CHANNELS), 1, rng.choice((1, 1, 1, 2, 3))),
+            (rng.choice((2, 3, 5)), rng.choice(CHANNELS[:9]), rng.choice(CHANNELS[:9])),
+        ]
+    )
+    kernel = per_axis(1, 2, 3, 3, 3, 4, 5, *[7] * (rank < 3))
+    stride, dilation = per_axis(1, 1, 1, 2, 2, 3), per_axis(1, 1, 1, 2, 3)
+    extra = tuple(rng.randrange(step) * transposed for step in stride)
+    return Layer(
+        (1, groups * fan_in, *[1] * rank), groups * fan_out, groups, kernel, stride,
+        per_axis(0, 1, 1, 2, 3), dilation, extra, transposed, rng.random() < 0.7,
+    )  # fmt: skip
+
+
+def with_random_shape(layer, rng):
+    sizes = []
+    for taps, stride, pad, dilation in zip(
+        layer.kernel, layer.stride, layer.padding, layer.dilation, strict=True
+    ):
+        beyond = (taps - 1) * dilation - 2 * pad
+        smallest = 1 + max(0, -(beyond // stride) if layer.transposed else beyond)
+        sizes.append(smallest + rng.randrange(LARGEST_SIDE[layer.rank]) // (1 + layer.transposed))
+    return replace(layer, shape=(rng.choice((1, 1, 2, 3)), layer.shape[1], *sizes))
+
+
+def sweep(seed, shapes):
+    rng = random.Random(seed)
+    layer, family = random_layer(rng), rng.choice((None, None, "winograd", "direct", "first layer"))
+    options = {"dynamic": shapes > 2, "weights_as_input": rng.random() < 0.2}
+    with preferring(family) if family else contextlib.nullcontext():
+        for number in range(shapes):
+            case = with_random_shape(layer, rng)
+            order = ("channels_last", None)[number % 2]
+            try:
+                check_conv(case, order=order, at_start=rng.random() < 0.5, **options)
+            except Exception as error:
+                error.add_note(f"{case}, {order}, preferring {family}, {options}")
+                raise
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_few_shapes(seed):
+    sweep(seed, 2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(1000, 1000 + LONG_SEEDS))
+def test_many_shapes(seed):
+    sweep(seed, int(os.environ.get("SWEEP_SHAPES", "50")))
