@@ -20,6 +20,7 @@ from stridewise.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stridewise import onnx_backend, ops, plan
+    from stridewise import torch as torch  # not in __all__, where it would shadow PyTorch
     from stridewise.compiling import compile, load
     from stridewise.model import Model
     from stridewise.report import Report
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 # These load on first use, so that importing the package costs neither NumPy nor LLVM.
-_SUBMODULES = ("onnx_backend", "ops", "plan")
+_SUBMODULES = ("onnx_backend", "ops", "plan", "torch")
 _HOMES = {
     "compile": "compiling",
     "load": "compiling",

@@ -26,6 +26,11 @@ def target_name() -> str | None:
     return os.environ.get("STRIDEWISE_TARGET", "").strip().lower() or None
 
 
+def visible_gpus() -> tuple[str | None, str | None]:
+    """The GPUs that CUDA may see, and those that a container was granted. None where unset."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("NVIDIA_VISIBLE_DEVICES")
+
+
 def default_threads() -> int:
     """STRIDEWISE_THREADS, or else as many threads as this process can keep busy."""
     if chosen := os.environ.get("STRIDEWISE_THREADS", "").strip():
@@ -36,7 +41,7 @@ def default_threads() -> int:
             )
         return int(chosen)
     # Rounded down: a thread that the kernel throttles in mid-task holds up all the others.
-    return max(1, int(min(_allowed_cpus(), cgroup_quota(), MAX_THREADS)))
+    return max(1, int(min(allowed_cpus(), cgroup_quota(), MAX_THREADS)))
 
 
 def cgroup_quota(root: Path = Path("/")) -> float:
@@ -56,7 +61,7 @@ def memory_limit(root: Path = Path("/")) -> float:
     return min(limits)
 
 
-def _allowed_cpus() -> int:
+def allowed_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

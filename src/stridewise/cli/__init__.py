@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stridewise.cli import cache, demo, models, segment
+from stridewise.cli import cache, demo, doctor, models, segment
 from stridewise.errors import Error
 from stridewise.report import printable
 from stridewise.version import VERSION
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (models.run, segment.segment, models.explain, models.profile, demo.demo):
     app.command()(command)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,0 +1,49 @@
+"""What `optimize_layout` chose, and the times that it went by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stridewise.report import printable
+from stridewise.torch.layout.tables import table
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    module: str
+    channels_last: bool
+    contiguous_seconds: float | None
+    """From this convolution's start to the next one's, with the whole net contiguous."""
+    channels_last_seconds: float | None
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Choice:
+    chosen: str
+    reason: str
+    seconds: dict[str, float]
+    """The median time of each candidate that was raced."""
+    rejected: dict[str, str]
+    """Why the others were not."""
+    layers: list[LayerChoice]
+
+    def table(self) -> str:
+        """One row for each convolution."""
+        rows = [["module", "weight", "contiguous", "channels-last", "note"]]
+        for layer in self.layers:
+            layout = "channels-last" if layer.channels_last else "contiguous"
+            times = map(_milliseconds, (layer.contiguous_seconds, layer.channels_last_seconds))
+            rows.append([printable(layer.module), layout, *times, layer.note])
+        return table(rows)
+
+    def __repr__(self) -> str:
+        rows = [["candidate", "time"]]
+        rows += [[name, _milliseconds(seconds)] for name, seconds in self.seconds.items()]
+        lines = [f"Chose {self.chosen}: {self.reason}.", *["", table(rows)] * bool(self.seconds)]
+        lines += [f"not {name}: {printable(why)}" for name, why in self.rejected.items()]
+        return "\n".join(lines)
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:,.3f} ms"

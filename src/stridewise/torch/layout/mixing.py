@@ -1,0 +1,60 @@
+"""Finds the cheapest way through a net when each convolution may have either layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from stridewise.torch.clock import Clock
+from stridewise.torch.layout.filters import Filter
+from stridewise.torch.layout.plans import Plan
+from stridewise.torch.layout.timing import Segment
+from stridewise.torch.strides import is_image, restrided
+
+Pair = tuple[Segment, Segment]
+"""A segment as it ran all contiguous and all channels-last, so `pair[channels_last]` picks one."""
+
+_WORTH_TRYING = 0.97
+
+
+def mixed_plan(pairs: Sequence[Pair], weights: Sequence[Filter], clock: Clock) -> Plan | None:
+    """None unless a mixture promises to beat both pure layouts."""
+    seconds, route = cheapest_route(pairs, _copy_timer(clock))
+    pure = min(sum(pair[layout].seconds for pair in pairs) for layout in (False, True))
+    if seconds >= _WORTH_TRYING * pure:
+        return None
+    # A weight that several calls share has one layout: channels-last only if all of them gain.
+    losers = {pair[0].conv for pair, layout in zip(pairs, route, strict=True) if not layout}
+    layouts = {weight: losers.isdisjoint(weight.users) for weight in weights}
+    exposed = {last.conv for _, last in pairs if last.arrives_channels_last is not False}
+    return Plan(layouts, frozenset(losers & exposed))
+
+
+def cheapest_route(
+    pairs: Sequence[Pair], copy_seconds: Callable[[Tensor], float]
+) -> tuple[float, list[bool]]:
+    """The least total time, and for each segment whether it is channels-last, by Viterbi."""
+    best: dict[bool, tuple[float, list[bool]]] = {False: (0.0, []), True: (0.0, [])}
+    for pair in pairs:
+        # Where the input arrives alike in both runs, their times hold any copy already.
+        alike = pair[0].arrives_channels_last == pair[1].arrives_channels_last
+        switch = 0.0 if alike else copy_seconds(pair[0].image)
+        reached = {}
+        for layout in (False, True):
+            (stay, route), (cross, detour) = best[layout], best[not layout]
+            seconds, way = (stay, route) if stay <= cross + switch else (cross + switch, detour)
+            reached[layout] = seconds + pair[layout].seconds, [*way, layout]
+        best = reached
+    return min(best.values())
+
+
+def _copy_timer(clock: Clock) -> Callable[[Tensor], float]:
+    @functools.cache
+    def measure(shape: torch.Size, dtype: torch.dtype) -> float:
+        image = torch.zeros(shape, dtype=dtype, device=clock.device)
+        return clock.best(lambda: restrided(restrided(image, True), False), rounds=1) / 2
+
+    return lambda image: measure(image.shape, image.dtype) if is_image(image) else 0.0
