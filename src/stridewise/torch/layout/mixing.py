@@ -26,11 +26,19 @@ def mixed_plan(pairs: Sequence[Pair], weights: Sequence[Filter], clock: Clock) -
     pure = min(sum(pair[layout].seconds for pair in pairs) for layout in (False, True))
     if seconds >= _WORTH_TRYING * pure:
         return None
-    # A weight that several calls share has one layout: channels-last only if all of them gain.
-    losers = {pair[0].conv for pair, layout in zip(pairs, route, strict=True) if not layout}
-    layouts = {weight: losers.isdisjoint(weight.users) for weight in weights}
+    calls = list(zip(pairs, route, strict=True))
+    layouts = {weight: _layout_of(weight, calls) for weight in weights}
+    contiguous = {conv for weight in weights if not layouts[weight] for conv in weight.users}
     exposed = {last.conv for _, last in pairs if last.arrives_channels_last is not False}
-    return Plan(layouts, frozenset(losers & exposed))
+    return Plan(layouts, frozenset(contiguous & exposed))
+
+
+def _layout_of(weight: Filter, calls: Sequence[tuple[Pair, bool]]) -> bool:
+    """The layout that the weight's calls agree on, or else the one that is faster over them all."""
+    own = [(pair, layout) for pair, layout in calls if pair[0].conv in weight.users]
+    if len(layouts := {layout for _, layout in own}) == 1:
+        return layouts.pop()
+    return sum(first.seconds - last.seconds for (first, last), _ in own) > 0
 
 
 def cheapest_route(

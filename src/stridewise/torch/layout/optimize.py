@@ -42,8 +42,8 @@ def optimize_layout(
     arguments, place = subject.placed(example, device)
     if device is not None:
         net.to(place)
+    search = _Search(Bench(net, arguments, Clock(place)))
     with subject.rehearsal(net, place), torch.compiler.set_stance("force_eager"):
-        search = _Search(Bench(net, arguments, Clock(place)))
         plan, choice = search.decide(seconds)
     plan.apply(net)
     _choices[net] = choice

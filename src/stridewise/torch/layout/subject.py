@@ -72,9 +72,10 @@ def rehearsal(net: nn.Module, device: torch.device) -> Iterator[None]:
         # In inference mode, operators would reach the audit whole, with their copies hidden.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stand_ins = {buffer: buffer.clone() for buffer in net.buffers()}
-        for module in net.modules():
-            buffers = module._buffers
-            stack.callback(buffers.update, dict(buffers))
-            buffers.update({key: stand_ins[old] for key, old in buffers.items() if old is not None})
+        for module in net.modules():  # a forward may replace a buffer, or write to it
+            stack.callback(module._buffers.update, dict(module._buffers))
+        for buffer in net.buffers():
+            stack.callback(setattr, buffer, "data", buffer.data)
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.data = buffer.data.clone()
         yield
