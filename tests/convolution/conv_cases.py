@@ -5,9 +5,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-from harness import assert_close, build, kernels_of, laid_out, noise, run_graph
 
 from benchmarks.notation import Layer
+from harness import assert_close, build, kernels_of, laid_out, noise, run_graph
 from stridewise.graph import Conv, ConvTranspose
 from stridewise.lowering.convolution import choice
 

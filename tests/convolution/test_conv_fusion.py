@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from conv_cases import preferring
-from harness import build, channels_last, check, kernels_of, noise, run_graph
 
+from harness import build, channels_last, check, kernels_of, noise, run_graph
 from stridewise.codegen import default_target
 from stridewise.graph import Concat, Conv, ConvTranspose, Elementwise, GroupNorm, MatMul, Reduce
 from stridewise.lowering import compiler

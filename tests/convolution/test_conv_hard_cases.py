@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from conv_cases import check_conv, small_integers
-from harness import channels_last, check, kernels_of, noise
 
 import stridewise as sw
+from harness import channels_last, check, kernels_of, noise
 from stridewise import passes
 from stridewise.graph import Builder, Conv
 from stridewise.lowering import Compiler

@@ -80,8 +80,8 @@ class Pointer:
         lanes, stored = values.lanes, self._encode(values)
         count = lanes if count is None else count
         if isinstance(count, int) and self._is_plain(count, stride, lanes):
-            target = f"ptr {self.name}, align {ITEM_BYTES[self.dtype]}"
-            self.function.do(f"store {typed(stored.resized(count))}, {target}")
+            place = f"ptr {self.name}, align {ITEM_BYTES[self.dtype]}"
+            self.function.do(f"store {typed(stored.resized(count))}, {place}")
             return
         if is_constant(stride, 1):
             name, target = f"masked.store.{stored.suffix}.p0", self._aligned("ptr", self.name)

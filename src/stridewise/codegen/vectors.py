@@ -216,7 +216,7 @@ class Vector:
         return Vector(self.function, name, self.dtype, len(picks))
 
     def permute(self, picks: Vector) -> Vector:
-        """Pick lanes of a whole float32 register by int32 numbers that are known only at run time."""
+        """Pick lanes of a whole float32 register by int32 numbers known only at run time."""
         function = self.function
         if name := _PERMUTE_INTRINSICS.get(function.isa.name):
             return Vector(

@@ -7,7 +7,7 @@ FMAS_PER_CYCLE = 2
 """Vector instructions."""
 L2_BYTES_PER_CYCLE = 40
 L3_BYTES_PER_CYCLE = 18
-MEMORY_BYTES_PER_CYCLE = 5.5
+MEMORY_BYTES_PER_CYCLE = 6.5
 
 CALL_CYCLES = 3_000
 """What it costs each core to finish one call and start the next."""

@@ -24,6 +24,9 @@ An image's rows are the depth, because that is the axis along which kernels keep
 IMAGE_CHANNELS = 4
 """A tensor with no more channels than this is read as it lies, and never converted first."""
 
+SCATTERED_CHANNELS = 8
+"""With more than these, a conversion is quicker than storing one element at a time."""
+
 _READ_ANY_FLOAT = (Conv, ConvTranspose, Pool, NormFactors, ChannelMeans)
 
 Triple = tuple[int, int, int]
@@ -107,10 +110,13 @@ def input_of(context: Context, node: Node, *, channels_last: bool = True) -> Inp
     return Input(op.prologues, tuple(views))
 
 
-def output_of(context: Context, node: Node, *, in_place: bool = True) -> Output:
+def output_of(
+    context: Context, node: Node, *, in_place: bool = True, writes_runs: bool = True
+) -> Output:
     """Place the result of a kernel that prefers channels-last, and can write any layout.
 
-    With `in_place`, the result may take the memory of an operand that nothing needs later.
+    With `in_place`, the result may take the memory of an operand that nothing needs later. Planes are
+    written quickly only by a kernel that `writes_runs` of neighbouring pixels.
     """
     op, result = as_fused(node.op), node.output
     operands = op.split(node.inputs)[2]
@@ -120,9 +126,14 @@ def output_of(context: Context, node: Node, *, in_place: bool = True) -> Output:
         else context.view(each)
         for each in operands
     ]
+
+    def accepts(view: View) -> bool:
+        return writes_runs or view.is_unit(1) or view.shape[1] <= SCATTERED_CHANNELS
+
     view = context.place(
         result,
         innermost(1, result.rank),
+        accepts=accepts,
         overwrites=operands if in_place else (),
         stored_as=_stored_as(context, result),
     )

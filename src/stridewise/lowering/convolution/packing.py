@@ -9,7 +9,7 @@ from stridewise.kernels.transforms import Scheme
 from stridewise.lowering.constants import PackingOrder
 from stridewise.lowering.context import Context
 from stridewise.lowering.costs import ceil_div, wanted_tasks
-from stridewise.lowering.launch import Launch, PlannedCall, split_work
+from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.views import Buffer, Order, View, new_view
 
 BAND, GROUP, PANEL, INPUT, DEPTH, HEIGHT, WIDTH, LANE = range(8)
@@ -46,7 +46,7 @@ def pack(
         parts = ceil_div(wanted_tasks(cycles), groups * panels)
         splits, tasks = split_work((1, groups), (1, panels), (ceil_div(words, parts), words))
         # Geometry goes as plain numbers, so that a few packers serve every layer.
-        arguments = {
+        arguments: dict[str, Argument] = {
             "weights": weights.strided((1,), (0,)),
             "shape": weights.shape,
             "strides": weights.strides,
@@ -56,7 +56,7 @@ def pack(
             "panel_outputs": panel_outputs,
             "splits": splits,
         }
-        return Launch(kernel, dict(arguments), tasks, cycles)
+        return Launch(kernel, arguments, tasks, cycles)
 
     if weights.buffer.data is None:
         context.add(PlannedCall("pack", [packer(layout.buffer)]))

@@ -52,7 +52,7 @@ def best_strips(target: Target, problems: Sequence[Problem], cycles: Sequence[fl
     )
     return max(
         Strips(apart - _cycles_in_strips(target, problems, cycles, sizes), sizes)
-        for sizes in itertools.product(*lengths)
+        for sizes in itertools.product(lengths[0], lengths[1])
     )
 
 

@@ -10,6 +10,8 @@ FMA_LATENCY = 4
 LOADS_PER_CYCLE = 2
 LOAD_INTERFERENCE = 0.12
 """What a load costs even when the multiplies hide it."""
+L1_VECTORS, L2_VECTOR_CYCLES = 256, 0.35
+"""A panel with more vectors than this comes from L2 for each tile, at this price a vector."""
 TILE_CYCLES = 20
 MOST_ROWS, MOST_COLUMNS = 16, 8
 
@@ -18,7 +20,8 @@ def panel_cycles(tile: TileShape, columns: int, steps: float, finishing: float =
     """For one tile, of which each vector takes `finishing` cycles to put away."""
     sums, loads = tile.rows * columns, tile.rows + columns
     step = max(sums / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY)
-    return steps * (step + LOAD_INTERFERENCE * loads) + sums * finishing + TILE_CYCLES
+    streaming = L2_VECTOR_CYCLES * columns if steps * columns > L1_VECTORS else 0
+    return steps * (step + LOAD_INTERFERENCE * loads + streaming) + sums * finishing + TILE_CYCLES
 
 
 def product_cycles(

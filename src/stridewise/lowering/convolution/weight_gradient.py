@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 from stridewise.codegen import Target
 from stridewise.graph.fused import IDENTITY
 from stridewise.kernels.source import Piece
+from stridewise.kernels.tile import TileShape
 from stridewise.kernels.transforms import Scheme
 from stridewise.kernels.weight_gradient import DenseWeightGradient, LanewiseWeightGradient
 from stridewise.kernels.winograd_steps import InputTransform, Tiling
-from stridewise.kernels.tile import TileShape
 from stridewise.lowering import costs
 from stridewise.lowering.context import Options
 from stridewise.lowering.convolution import tiles

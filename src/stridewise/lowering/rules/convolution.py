@@ -76,9 +76,10 @@ def problem_of(context: Context, node: Node, *, in_place: bool = True) -> Proble
     statistics = None
     if ends.wants_statistics(context, node.output):
         statistics = functools.partial(ends.new_statistics, context, node.output)
-    return Problem(
-        source, weights, ends.output_of(context, node, in_place=in_place), window, statistics
-    )
+    is_transposed = isinstance(op, ConvTranspose)
+    skips = (is_transposed and window.strides[2] > 1) or (op.groups > 1 and window.dilations[2] > 1)
+    sink = ends.output_of(context, node, in_place=in_place, writes_runs=not skips)
+    return Problem(source, weights, sink, window, statistics)
 
 
 class _Phase(NamedTuple):
