@@ -52,6 +52,13 @@ def stridewise(problem: Problem, *, last: bool = False) -> Run:
     return partial(problem.model, x.numpy())
 
 
+def backend(problem: Problem, *, frozen: bool = False) -> Run:
+    torch.set_num_threads(problem.threads)
+    options = {"frozen": frozen, "precision": problem.precision, "winograd": problem.winograd}
+    net = torch.compile(problem.net, backend="stridewise", dynamic=False, options=options)
+    return torch.inference_mode()(lambda: net(problem.example).numpy())
+
+
 def pytorch(problem: Problem, *, last: bool = False, onednn: bool = True) -> Run:
     torch.set_num_threads(problem.threads)
     net, x = problem.net, problem.example
@@ -99,6 +106,8 @@ def _need_all_instructions() -> None:
 ENGINES: dict[str, Callable[[Problem], Run]] = {
     "stridewise": stridewise,
     "stridewise-cl": partial(stridewise, last=True),
+    "stridewise-backend": backend,
+    "stridewise-frozen": partial(backend, frozen=True),
     "torch": pytorch,
     "torch-cl": partial(pytorch, last=True),
     "torch-native": partial(pytorch, onednn=False),

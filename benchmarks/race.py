@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.engines import ENGINES, Problem, Run, Unavailable, pytorch
 from stridewise import settings
@@ -64,6 +65,7 @@ def median_seconds(
 def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: float) -> Result:
     result, expected = Result(name), pytorch(problem)()
     runs: dict[str, Run] = {}
+    torch.compiler.reset()  # or it would stop compiling after eight nets of one class
     for engine in engines:
         ours = engine.startswith("stridewise")
         try:

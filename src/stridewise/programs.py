@@ -15,6 +15,7 @@ from stridewise.errors import ResourceError
 from stridewise.formats.imported import Imported
 from stridewise.graph import Graph
 from stridewise.lowering import Compiler
+from stridewise.lowering.compiler import Strides
 from stridewise.mapping import drop_pages
 from stridewise.runtime import Program
 from stridewise.signature import Operand, check
@@ -49,17 +50,21 @@ def prepare(
         Blank(value.dtype, value.shape, _wants_channels_last(value.rank, operands))
         for value in graph.outputs
     )
-    output_bytes = sum(blank.nbytes for blank in outputs)
-    require_memory(output_bytes)
-    with _lock:
-        program = compiler.lower(
-            graph,
-            tuple(operand.strides for operand in operands),
-            tuple(blank.strides for blank in outputs),
-        )
-    require_memory(output_bytes + program.arena_bytes)
+    strides = [operand.strides for operand in operands], [blank.strides for blank in outputs]
+    program = lower(compiler, graph, *strides, sum(blank.nbytes for blank in outputs))
     page_out_constants(graph)  # the program reads packed copies of most of them
     return Prepared(program, outputs)
+
+
+def lower(
+    compiler: Compiler, graph: Graph, inputs: Strides, outputs: Strides, output_bytes: int
+) -> Program:
+    """The program for arrays of these strides, if there is the memory to run it."""
+    require_memory(output_bytes)
+    with _lock:
+        program = compiler.lower(graph, inputs, outputs)
+    require_memory(output_bytes + program.arena_bytes)
+    return program
 
 
 def page_out_constants(graph: Graph) -> None:

@@ -26,7 +26,8 @@ class BatchNorm(Operator):
 
     def evaluate(self, *inputs: Array) -> Array:
         x, *terms = inputs
-        return GroupNorm(0, self.epsilon).evaluate(x.swapaxes(0, 1)[None], *terms)[0].swapaxes(0, 1)  # type: ignore[no-any-return]
+        as_one_sample = x.swapaxes(0, 1)[None]
+        return GroupNorm(0, self.epsilon).evaluate(as_one_sample, *terms).squeeze(0).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)

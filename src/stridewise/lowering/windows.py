@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.dtypes import Array
+from stridewise.kernels.unpooling import Unpool
 from stridewise.kernels.windows import ChannelWindows, PlanarWindows
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context
@@ -39,6 +40,19 @@ class Windows:
     @property
     def taps(self) -> int:
         return int(self.counts.max())
+
+    def transposed(self, size: int, *, divides: bool) -> "Windows":
+        """For each of `size` inputs, the outputs that it went into, and by what weight."""
+        taps, outputs = np.nonzero(np.arange(self.taps)[:, None] < self.counts)
+        inputs = self.firsts[outputs] + taps * self.step
+        firsts, stops = np.full(size, len(self.firsts) - 1), np.zeros(size, np.int64)
+        np.minimum.at(firsts, inputs, outputs)
+        np.maximum.at(stops, inputs, outputs + 1)
+        counts = np.maximum(stops - firsts, 0)
+        weights = np.zeros((max(counts.max(), 1), size))
+        shares = 1 / self.weights[0, outputs] if divides else self.weights[taps, outputs]
+        weights[outputs - firsts[inputs], inputs] = shares
+        return Windows(firsts, counts, weights)
 
     def run_bases(self, run: int, reach: int) -> Array | None:
         """The leftmost input of each run of outputs, if none spans more than `reach` inputs."""
@@ -100,6 +114,15 @@ def channel_launch(context: Context, kind: str, source: Input, sink: Output, axe
     return Launch(
         kernel, {**arguments, "tables": _tables(context, axes)}, tile_count(tiles), cycles
     )
+
+
+def unpooling_launch(context: Context, gradient: View, places: View, x: View, axes: Axes) -> Launch:
+    """The gradient `x` of a max pool's input. All three are volumes with their channels last."""
+    vectors = x.size // x.shape[1] * costs.ceil_div(x.shape[1], context.target.lanes)
+    cycles = vectors * (OUTPUT_CYCLES + 4 * _taps(axes))
+    tiles = cut((x.shape[0], *x.shape[2:]), costs.wanted_tasks(cycles))
+    arguments = {"gradient": gradient, "places": places, "x": x, "tables": _tables(context, axes)}
+    return Launch(Unpool(), {**arguments, "tiles": tiles}, tile_count(tiles), cycles)
 
 
 def _taps(axes: Axes) -> int:

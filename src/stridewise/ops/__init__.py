@@ -1,6 +1,6 @@
 """Single operators with the arguments of `torch.nn.functional`, on NumPy or torch arrays.
 
-Each result keeps its input's layout. No gradient flows through them.
+Each result keeps its input's layout. On torch tensors, they are differentiable.
 """
 
 from stridewise.ops.convolution import Convolution, TransposedConvolution

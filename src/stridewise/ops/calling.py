@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from stridewise.arrays import Sizes, is_tensor, to_numpy, to_torch
 from stridewise.dtypes import numpy_dtype
 from stridewise.errors import InputError, ModelError
 from stridewise.formats.imported import Imported, Port
-from stridewise.graph import FREE, Builder, Operator, Value
+from stridewise.graph import FREE, Builder, Graph, Operator, Value
 from stridewise.model import Model
 from stridewise.options import Options
 from stridewise.runtime import Executor
@@ -24,6 +25,7 @@ MODELS_KEPT = 256
 FLOATS = ("float32", "float16", "bfloat16")
 
 PerAxis = int | Sequence[int]
+InputType = tuple[str, np.dtype[Any], Sizes]
 Recipe = Callable[..., Sequence[Value]]
 """Takes a builder, a hashable description and the inputs by name, and gives the outputs."""
 
@@ -98,10 +100,15 @@ def run(
     arrays = {name: to_numpy(term, name) for name, term in terms.items() if term is not None}
     free = tuple(size if axis == 1 else FREE for axis, size in enumerate(x.shape))
     types = ((name, array.dtype, array.shape) for name, array in arrays.items())
-    model = _model(recipe, description, ("input", x.dtype, free), *types)
-    results = [y if batched else y[0] for y in model(x, *arrays.values())]
-    if is_tensor(input):
-        results = list(map(to_torch, results))
+    key = (recipe, description, ("input", x.dtype, free), *types)
+    given = [input, *(terms[name] for name in arrays)]
+    if _records_gradients(given):
+        first, *others = map(_as_tensor, given, ("input", *arrays))
+        results = _function(*key)(first if batched else first[None], *others)
+    else:
+        results = _model(*key)(x, *arrays.values())
+        results = list(map(to_torch, results)) if is_tensor(input) else results
+    results = [y if batched else y[0] for y in results]
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -114,10 +121,17 @@ def shared_executor() -> Executor:
     return Executor(settings.default_threads())
 
 
-@functools.lru_cache(MODELS_KEPT)
-def _model(
-    recipe: Recipe, description: Hashable, *types: tuple[str, np.dtype[Any], Sizes]
-) -> Model:
+def _records_gradients(given: Sequence[Any]) -> bool:
+    wanted = any(is_tensor(x) and x.requires_grad for x in given)
+    return wanted and bool(sys.modules["torch"].is_grad_enabled())
+
+
+def _as_tensor(given: Any, role: str) -> Any:
+    """An array is copied, since autograd could not tell if it changed before the backward pass."""
+    return given.resolve_neg() if is_tensor(given) else to_torch(to_numpy(given, role).copy("K"))
+
+
+def _graph(recipe: Recipe, description: Hashable, *types: InputType) -> Graph:
     builder = Builder()
     for name, dtype, _ in types:
         if dtype.name not in FLOATS:
@@ -125,11 +139,23 @@ def _model(
                 f'{name} is {dtype.name}, not {", ".join(FLOATS)}. Pass {name}.astype("float32").'
             )
     inputs = {name: builder.input(name, dtype.name, shape) for name, dtype, shape in types}
-    graph = builder.finish(*recipe(builder, description, **inputs))
+    return builder.finish(*recipe(builder, description, **inputs))
+
+
+@functools.lru_cache(MODELS_KEPT)
+def _model(recipe: Recipe, description: Hashable, *types: InputType) -> Model:
+    graph = _graph(recipe, description, *types)
     imported = Imported(
         graph,
-        tuple(Port.of(name, value) for name, value in inputs.items()),
+        tuple(Port.of(value.name, value) for value in graph.inputs),
         tuple(Port.of(f"output{index}", value) for index, value in enumerate(graph.outputs)),
         {"list": list(range(len(graph.outputs)))},
     )
     return Model(imported, Options(), executor=shared_executor())
+
+
+@functools.lru_cache(MODELS_KEPT)
+def _function(recipe: Recipe, description: Hashable, *types: InputType) -> Callable[..., Any]:
+    from stridewise.autograd import TensorFunction  # only now is torch sure to be there
+
+    return TensorFunction(_graph(recipe, description, *types), Options())

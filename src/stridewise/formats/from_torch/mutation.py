@@ -24,20 +24,20 @@ def _may_alias(node: fx.Node) -> bool:
     return declared or any(part in schema.name for part in UNDECLARED_ALIASES)
 
 
-def _written(node: fx.Node) -> list[int]:
+def written_arguments(node: fx.Node) -> list[int]:
     arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
     return [i for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
 
 
 def has_visible_mutation(module: fx.GraphModule, user_inputs: Collection[object]) -> bool:
     inner = [m for m in module.modules() if m is not module and isinstance(m, fx.GraphModule)]
-    if any(_written(node) for body in inner for node in body.graph.nodes):
+    if any(written_arguments(node) for body in inner for node in body.graph.nodes):
         return True
     place = {node: i for i, node in enumerate(module.graph.nodes)}
     sharing: dict[fx.Node, set[fx.Node]] = {}
     for node in module.graph.nodes:
         sources = node.all_input_nodes if _may_alias(node) else []
-        if written := _written(node):
+        if written := written_arguments(node):
             if written != [0] or not isinstance(node.args[0], fx.Node):
                 return True
             sources = [node.args[0]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stridewise import graph
-from stridewise.graph import Node, Operator, fused
+from stridewise.graph import Node, Operator, fused, training
 from stridewise.lowering.context import Context
 from stridewise.lowering.rules import (
     convolution,
@@ -14,6 +14,7 @@ from stridewise.lowering.rules import (
     reduction,
     resampling,
     statistics,
+    weight_gradient,
 )
 
 Rule = Callable[[Context, Node], None]
@@ -38,5 +39,8 @@ RULES: dict[type[Operator], Rule] = {
     fused.Map: elementwise.lower_map,
     fused.NormFactors: statistics.lower_norm_factors,
     fused.ChannelMeans: statistics.lower_channel_means,
+    training.ChannelVariances: statistics.lower_channel_means,
+    training.ResamplingGradient: resampling.lower_gradient,
+    training.WeightGradient: weight_gradient.lower_weight_gradient,
 }
 """By the type of the operator, or of its core if it is fused."""

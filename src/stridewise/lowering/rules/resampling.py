@@ -8,12 +8,20 @@ import numpy as np
 from stridewise.dtypes import Array
 from stridewise.graph import AdaptivePool, Node, Pool, Resize
 from stridewise.graph.fused import IDENTITY, as_fused
+from stridewise.graph.training import ResamplingGradient
 from stridewise.lowering import ends
 from stridewise.lowering.context import Context
 from stridewise.lowering.ends import Input, Output
 from stridewise.lowering.launch import PlannedCall
-from stridewise.lowering.views import View, new_view, row_major
-from stridewise.lowering.windows import Axes, Windows, channel_launch, planar_launch, planar_run
+from stridewise.lowering.views import View, innermost, new_view, row_major
+from stridewise.lowering.windows import (
+    Axes,
+    Windows,
+    channel_launch,
+    planar_launch,
+    planar_run,
+    unpooling_launch,
+)
 
 
 def lower_pool(context: Context, node: Node) -> None:
@@ -38,11 +46,36 @@ def _sliding(op: Pool, axis: int, size: int, outputs: int) -> Windows:
 
 
 def lower_adaptive_pool(context: Context, node: Node) -> None:
-    op, windows = cast(AdaptivePool, as_fused(node.op).core), []
-    for axis, size in enumerate(node.inputs[0].shape[2:]):
-        starts, stops = np.array(op.bounds(axis, size)).T
-        windows.append(Windows(starts, stops - starts, (stops - starts)[None]))
+    op = cast(AdaptivePool, as_fused(node.op).core)
+    windows = [_adaptive(op, axis, size) for axis, size in enumerate(node.inputs[0].shape[2:])]
     _lower_spatial(context, node, f"adaptive {op.kind} pool", op.kind, windows)
+
+
+def _adaptive(op: AdaptivePool, axis: int, size: int) -> Windows:
+    starts, stops = np.array(op.bounds(axis, size)).T
+    return Windows(starts, stops - starts, (stops - starts)[None])
+
+
+def lower_gradient(context: Context, node: Node) -> None:
+    """Each input gathers from the outputs that it went into, so that no two tasks write to it."""
+    op, result = cast(ResamplingGradient, node.op).resampling, node.output
+    windows: list[Windows | None] = []
+    for axis, size in enumerate(result.shape[2:]):
+        if isinstance(op, Resize):
+            taps = op.taps(2 + axis, size)
+            forward = taps and _interpolating(*taps, size)
+        elif isinstance(op, Pool):
+            forward = _sliding(op, axis, size, node.inputs[0].shape[2 + axis])
+        else:
+            forward = _adaptive(op, axis, size)
+        windows.append(forward and forward.transposed(size, divides=not isinstance(op, Resize)))
+    if len(node.inputs) == 1:
+        _lower_spatial(context, node, "resampling gradient", "weighted", windows)
+        return
+    gradient, places = (ends.volume(context.with_unit_stride(each, 1)) for each in node.inputs)
+    x = ends.volume(context.place(result, innermost(1, result.rank)))
+    launch = unpooling_launch(context, gradient, places, x, _three_axes(windows))
+    context.add(PlannedCall("max pool gradient", [launch]))
 
 
 def lower_resize(context: Context, node: Node) -> None:
@@ -73,10 +106,14 @@ def _interpolating(indices: Array, weights: Array, size: int) -> Windows:
     return Windows(firsts, np.full(outputs, taps), merged)
 
 
+def _three_axes(windows: Axes) -> Axes:
+    given = dict(zip(ends.SPATIAL_AXES[len(windows)], windows, strict=True))
+    return [given.get(axis) for axis in range(3)]
+
+
 def _lower_spatial(context: Context, node: Node, name: str, kind: str, windows: Axes) -> None:
     source = ends.input_of(context, node, channels_last=False)
-    given = dict(zip(ends.SPATIAL_AXES[len(windows)], windows, strict=True))
-    axes = [given.get(axis) for axis in range(3)]
+    axes = _three_axes(windows)
     run = planar_run(context, kind, source.first, axes)
     if run is None:
         source, sink = ends.input_of(context, node), ends.output_of(context, node)

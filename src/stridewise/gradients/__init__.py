@@ -1,0 +1,6 @@
+"""Reverse-mode differentiation of a graph, into two graphs that compile like any other."""
+
+from stridewise.gradients.differentiating import Derivative, differentiate, has_gradient
+from stridewise.gradients.norms import spell_out_batch_norms
+
+__all__ = ["Derivative", "differentiate", "has_gradient", "spell_out_batch_norms"]

@@ -1,0 +1,118 @@
+"""The two sweeps over a graph: forwards to record its steps, and backwards through the rules."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from stridewise.dtypes import FLOATS
+from stridewise.errors import UnsupportedError
+from stridewise.formats.composer import Composer
+from stridewise.formats.recipes import widen
+from stridewise.gradients import norms
+from stridewise.gradients.memory import Memory, preferred_orders
+from stridewise.gradients.rules import RULES, kept_for_rule
+from stridewise.gradients.terms import Term
+from stridewise.graph import Builder, Graph, Node, Pad, Reduce, Reshaping, Resize, Value
+from stridewise.graph.fused import ChannelMeans
+from stridewise.lowering.views import Order
+from stridewise.passes.cleanup import share_repeats
+from stridewise.passes.editor import rewriting
+from stridewise.passes.padding import spell_out_padding
+
+
+class Derivative(NamedTuple):
+    forward: Graph
+    """Gives the original's outputs, and then the values that are saved."""
+    saved_orders: tuple[Order, ...]
+    backward: Graph
+    """Takes the gradients of the `differentiable` outputs, the inputs that it `reads`, and the
+    saved values. Gives the gradients of the inputs that it `reaches`."""
+    differentiable: tuple[int, ...]
+    reads: tuple[int, ...]
+    reaches: tuple[int, ...]
+
+
+def has_gradient(node: Node) -> bool:
+    """Whether `differentiate` can pass through this node. Its sizes need not be known yet."""
+    match node.op:
+        case _ if not _carries_gradient(node):
+            return True
+        case Reduce(kind="prod"):
+            return False
+        case Resize(axes):
+            return min(axes) >= 2 and node.output.rank <= 5
+    return isinstance(node.op, (*RULES, Reshaping, Pad))
+
+
+def _carries_gradient(node: Node) -> bool:
+    return node.output.dtype in FLOATS and not isinstance(node.op, ChannelMeans)
+
+
+def differentiate(graph: Graph, wanted: Collection[int]) -> Derivative:
+    """`graph` has no free size, and `wanted` numbers the inputs whose gradients are asked for."""
+    graph = rewriting(spell_out_padding)(graph)
+    forward, tape, active = _recorded(graph, {graph.inputs[number] for number in wanted})
+    builder = Builder()
+    memory = Memory(forward, builder)
+    differentiable = tuple(n for n, y in enumerate(forward.outputs) if y in active)
+    gradients: dict[Value, Term] = {}
+
+    def add(x: Value, gradient: Term) -> None:
+        gradients[x] = gradients[x] + gradient if x in gradients else gradient
+
+    c = Composer(builder)
+    for y in (forward.outputs[number] for number in differentiable):
+        add(y, Term(c, widen(c, builder.input("gradient", y.dtype, y.shape))))
+    for node in reversed(tape):
+        if node.output not in gradients or 0 in node.output.shape:
+            continue
+        c, made = Composer(builder, node.layers[0] if node.layers else ""), dict[Value, Value]()
+        terms = [Term(c, widen(c, memory.recall(x, made))) for x in (node.output, *node.inputs)]
+        g = Term(c, gradients.pop(node.output).value)
+        for x, gradient in zip(node.inputs, RULES[type(node.op)](node.op, g, *terms), strict=False):
+            if gradient and x in active:
+                add(x, gradient)
+
+    reached = {n: x for n, x in enumerate(graph.inputs) if x in gradients}
+    backward = builder.finish(*(gradients[x].cast(x.dtype).value for x in reached.values()))
+    used = {*backward.consumers(), *backward.outputs}
+    stored = {x: stand_in for x, stand_in in memory.stored.items() if stand_in in used}
+    read = {n: stored.pop(x) for n, x in enumerate(graph.inputs) if x in stored}
+    backward.inputs = (*backward.inputs[: len(differentiable)], *read.values(), *stored.values())
+    orders = preferred_orders(forward)
+    return Derivative(
+        share_repeats(_needed(forward, (*forward.outputs, *stored))),
+        tuple(orders[x] for x in stored),
+        backward,
+        differentiable,
+        tuple(read),
+        tuple(reached),
+    )
+
+
+def _recorded(graph: Graph, active: set[Value]) -> tuple[Graph, list[Node], set[Value]]:
+    """The graph with all that the rules may ask for, the steps to undo, and what has a gradient."""
+    builder, tape = Builder(), []
+    new: dict[Value, Value] = {}
+    for node in graph.nodes:
+        op, c = node.op, Composer(builder, node.layers[0] if node.layers else "")
+        inputs = [Term(c, new.get(x, x)) for x in node.inputs]
+        is_active = _carries_gradient(node) and any(x.value in active for x in inputs)
+        if is_active and not has_gradient(node):
+            raise UnsupportedError(f"{type(op).__name__} has no gradient here.")
+        if isinstance(op, norms.Norm):
+            y, *kept = norms.spelled_out(op, *inputs)
+        else:
+            y = Term(c, c.add(op, *(x.value for x in inputs)))
+            kept = kept_for_rule(op, inputs[0]) if is_active else []
+        new[node.output] = y.value
+        if is_active:
+            active.add(y.value)
+            tape.append(Node(op, tuple(x.value for x in (*inputs, *kept)), y.value, node.layers))
+    outputs = tuple(new.get(y, y) for y in graph.outputs)
+    return Graph(graph.inputs, outputs, builder.nodes), tape, active
+
+
+def _needed(graph: Graph, outputs: tuple[Value, ...]) -> Graph:
+    builder = Builder()
+    builder.inputs, builder.nodes = list(graph.inputs), graph.nodes
+    return builder.finish(*outputs)

@@ -1,0 +1,96 @@
+"""The gradients of the elementwise functions. At a kink they take the side that PyTorch takes.
+
+Each takes the gradient `g` of the result `y`, and then the function's inputs.
+"""
+
+import math
+from collections.abc import Callable
+
+from stridewise.gradients.terms import Gradients, Term
+
+
+def _extreme(g: Term, wins: Term, ties: Term) -> Gradients:
+    share = ties.select(g * 0.5, wins.select(g, 0))
+    return share, g - share
+
+
+def _power(g: Term, y: Term, x: Term, exponent: Term) -> Gradients:
+    by_base = exponent.equals(0).select(0, g * exponent * x.apply("power", exponent - 1))
+    return by_base, x.equals(0).select(0, g * y * x.apply("log"))
+
+
+def _clip(g: Term, y: Term, x: Term, low: Term, high: Term) -> Gradients:
+    return (
+        ((x > low) & (x < high)).select(g, 0),
+        (x <= low).select(g, 0),
+        (high <= x).select(g, 0),
+    )
+
+
+def _bell(x: Term) -> Term:
+    return (-x * x).apply("exp") * (2 / math.sqrt(math.pi))
+
+
+def _gelu(g: Term, y: Term, x: Term) -> Gradients:
+    scaled = x * math.sqrt(0.5)
+    return (g * 0.5 * (1 + scaled.apply("erf") + scaled * _bell(scaled)),)
+
+
+def _gelu_tanh(g: Term, y: Term, x: Term) -> Gradients:
+    scaled, bend = x * math.sqrt(2 / math.pi), x * x * 0.044715
+    tanh = (scaled * (1 + bend)).apply("tanh")
+    return (g * 0.5 * (1 + tanh + (1 - tanh * tanh) * scaled * (1 + 3 * bend)),)
+
+
+def _silu(g: Term, y: Term, x: Term) -> Gradients:
+    gate = x.apply("sigmoid")
+    return (g * gate * (1 + x * (1 - gate)),)
+
+
+def _mish(g: Term, y: Term, x: Term) -> Gradients:
+    gate = x.apply("softplus").apply("tanh")
+    return (g * (gate + x * x.apply("sigmoid") * (1 - gate * gate)),)
+
+
+def _flat(g: Term, *_: Term) -> Gradients:
+    return (g * 0,)
+
+
+DERIVATIVES: dict[str, Callable[..., Gradients]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "divide": lambda g, y, a, b: (g / b, -g * (a / b) / b),
+    "power": _power,
+    "minimum": lambda g, y, a, b: _extreme(g, a < b, a.equals(b)),
+    "maximum": lambda g, y, a, b: _extreme(g, a > b, a.equals(b)),
+    "modulo": lambda g, y, a, b: (g, g * ((y - a) / b).apply("round")),
+    "fmod": lambda g, y, a, b: (g, g * ((y - a) / b).apply("round")),
+    "negate": lambda g, y, x: (-g,),
+    "abs": lambda g, y, x: (g * x.apply("sign"),),
+    "sign": _flat,
+    "floor": _flat,
+    "ceil": _flat,
+    "round": _flat,
+    "sqrt": lambda g, y, x: (g / (2 * y),),
+    "reciprocal": lambda g, y, x: (-g * y * y,),
+    "exp": lambda g, y, x: (g * y,),
+    "log": lambda g, y, x: (g / x,),
+    "erf": lambda g, y, x: (g * _bell(x),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "sin": lambda g, y, x: (g * x.apply("cos"),),
+    "cos": lambda g, y, x: (-g * x.apply("sin"),),
+    "sigmoid": lambda g, y, x: (g * y * (1 - y),),
+    "softplus": lambda g, y, x: (g * x.apply("sigmoid"),),
+    "relu": lambda g, y, x: ((y <= 0).select(0, g),),
+    "leaky_relu": lambda g, y, x, slope: ((x > 0).select(g, g * slope), (x > 0).select(0, g * x)),
+    "clip": _clip,
+    "elu": lambda g, y, x, alpha: ((x > 0).select(g, g * (y + alpha)),),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+    "mish": _mish,
+    "hard_sigmoid": lambda g, y, x, alpha, beta: (((y > 0) & (y < 1)).select(g * alpha, 0),),
+    "hard_swish": lambda g, y, x: ((x <= -3).select(0, (x < 3).select(g * (x / 3 + 0.5), g)),),
+    "where": lambda g, y, holds, a, b: (None, holds.select(g, 0), holds.select(0, g)),
+}

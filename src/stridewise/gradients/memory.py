@@ -1,0 +1,96 @@
+"""What the backward pass reads from the forward pass, and what it works out again."""
+
+import math
+
+from stridewise.graph import (
+    Builder,
+    Cast,
+    Concat,
+    Elementwise,
+    Expand,
+    Graph,
+    LayerNorm,
+    MatMul,
+    Node,
+    Reshape,
+    Slice,
+    Softmax,
+    Transpose,
+    Value,
+)
+from stridewise.lowering.views import Order, innermost, row_major
+
+MOVEMENTS = (Reshape, Transpose, Slice, Expand, Concat)
+LONGEST_CHAIN = 12
+
+
+class Memory:
+    """Gives the forward graph's values to the backward graph that is being built.
+
+    Elementwise work on one tensor, such as a norm and an activation, is done again, where it
+    fuses with its reader. So a conv, norm and activation block stores one tensor, not three.
+    """
+
+    def __init__(self, forward: Graph, backward: Builder) -> None:
+        self._producers, self._backward = forward.producers(), backward
+        self._redone = _worth_redoing(forward)
+        self.stored: dict[Value, Value] = {}
+        """The input of the backward graph that stands for each value that it reads."""
+
+    def recall(self, value: Value, made: dict[Value, Value]) -> Value:
+        """`made` holds what one rule has redone. Sharing it between rules would prevent fusion."""
+        if value.data is not None:
+            return value
+        if value not in self._redone:
+            if value not in self.stored:
+                self.stored[value] = self._backward.input(value.name, value.dtype, value.shape)
+            return self.stored[value]
+        if value not in made:
+            node = self._producers[value]
+            inputs = [self.recall(x, made) for x in node.inputs]
+            made[value] = self._backward.add(node.op, *inputs, layer=node.layers)
+        return made[value]
+
+
+def preferred_orders(graph: Graph) -> dict[Value, Order]:
+    """For each node's result, the layout that its kernel would like to store it in."""
+    orders: dict[Value, Order] = {}
+    for node in graph.nodes:
+        y, sources = node.output, [x for x in _full_inputs(node) if x in orders]
+        match node.op:
+            case _ if y.rank < 3:
+                orders[y] = row_major(y.rank)
+            case MatMul() | Reshape():
+                orders[y] = row_major(y.rank)
+            case Transpose(permutation) if node.inputs[0] in orders:
+                orders[y] = tuple(map(permutation.index, orders[node.inputs[0]]))
+            case Elementwise() | Cast() | LayerNorm() | Softmax() if sources:
+                orders[y] = orders[sources[0]]
+            case _:
+                orders[y] = innermost(1, y.rank)
+    return orders
+
+
+def _full_inputs(node: Node) -> list[Value]:
+    return [x for x in node.inputs if x.data is None and x.shape == node.output.shape]
+
+
+def _worth_redoing(graph: Graph) -> set[Value]:
+    consumers, redone = graph.consumers(), set()
+    roots: dict[Value, set[Value]] = {}
+    depths: dict[Value, int] = {}
+    for node in graph.nodes:
+        y = node.output
+        depths[y] = 1 + max((depths[x] for x in node.inputs if x in redone), default=0)
+        is_cheap = isinstance(node.op, MOVEMENTS)
+        if isinstance(node.op, Elementwise | Cast) and math.prod(y.shape[2:]) > 1:
+            # The middle of a chain is never in memory, so what it is made of counts for its reader.
+            roots[y] = {
+                root
+                for x in _full_inputs(node)
+                for root in (roots.get(x, {x}) if x in redone or len(consumers[x]) == 1 else {x})
+            }
+            is_cheap = len(roots[y]) <= 1
+        if is_cheap and depths[y] <= LONGEST_CHAIN:
+            redone.add(y)
+    return redone

@@ -1,0 +1,73 @@
+"""Group, instance and batch norm as statistics and elementwise arithmetic, and their gradient."""
+
+import math
+
+from stridewise.formats.composer import Composer
+from stridewise.gradients.terms import Gradients, Term
+from stridewise.graph import Expand, GroupNorm, Node, Shape, Value
+from stridewise.graph.fused import ChannelMeans
+from stridewise.graph.training import BatchNorm, ChannelVariances
+from stridewise.passes.editor import Editor, rewriting
+
+Norm = GroupNorm | BatchNorm
+
+
+def _pooled(op: Norm, each: Term) -> Term:
+    """From a number for each sample and channel, the mean of those that are normalized together."""
+    if isinstance(op, BatchNorm):
+        return each.reduced("mean", [0])
+    samples, channels = each.shape[:2]
+    if op.groups in (0, channels):
+        return each
+    grouped = (samples, op.groups, channels // op.groups)
+    return each.reshaped(grouped).reduced("mean", [2]).through(Expand(grouped)).reshaped(each.shape)
+
+
+def statistics(op: Norm, x: Term) -> tuple[Term, Term]:
+    """The mean and the variance, in float32. No gradient flows through them."""
+    x = x.cast("float32")
+    means, variances = x.through(ChannelMeans()), x.through(ChannelVariances())
+    mean = _pooled(op, means)
+    if mean is means:
+        return mean, variances
+    apart = means - mean
+    return mean, _pooled(op, variances + apart * apart)
+
+
+def _column(x: Term) -> Shape:
+    return (x.shape[1], *[1] * (x.rank - 2))
+
+
+def spelled_out(op: Norm, x: Term, scale: Term, bias: Term) -> tuple[Term, Term, Term]:
+    """The result, the mean, and the reciprocal of the deviation."""
+    mean, variance = statistics(op, x)
+    inverse = (variance + op.epsilon).apply("sqrt").apply("reciprocal")
+    scale, bias = (term.cast("float32").reshaped(_column(x)) for term in (scale, bias))
+    y = (x.cast("float32") - mean) * (inverse * scale) + bias
+    return y.cast(x.value.dtype), mean, inverse
+
+
+def norm_gradient(
+    op: Norm, g: Term, y: Term, x: Term, scale: Term, bias: Term, mean: Term, inverse: Term
+) -> Gradients:
+    space, scale = range(2, x.rank), scale.reshaped(_column(x))
+    level = g.reduced("mean", space)
+    # `x - mean` is written twice so that each is fused with its reader, and never stored.
+    slope = (g * (x - mean)).reduced("mean", space) * inverse
+    shift = inverse * _pooled(op, level * scale)
+    tilt = inverse * inverse * _pooled(op, slope * scale)
+    pixels = math.prod(x.shape[2:])
+    return (
+        g * (inverse * scale) - ((x - mean) * tilt + shift),
+        *((each * pixels).reduced("sum", [0]).reshaped(bias.shape) for each in (slope, level)),
+    )
+
+
+def _spell_out_batch_norm(node: Node, editor: Editor) -> Value | None:
+    if not isinstance(node.op, BatchNorm):
+        return None
+    return spelled_out(node.op, *(Term(Composer(editor), x) for x in node.inputs))[0].value
+
+
+spell_out_batch_norms = rewriting(_spell_out_batch_norm)
+"""For a graph that is run in training mode, but not differentiated."""

@@ -1,0 +1,176 @@
+"""The gradient of each operator.
+
+A rule takes the operator, the gradient `g` of its result `y`, its inputs, and whatever else the
+forward pass kept for it. What no wanted gradient needs is dropped, so a rule simply gives them all.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from stridewise.formats.recipes import widen
+from stridewise.gradients.functions import DERIVATIVES
+from stridewise.gradients.norms import norm_gradient
+from stridewise.gradients.terms import Gradients, Term
+from stridewise.graph import (
+    END,
+    AdaptivePool,
+    Cast,
+    Concat,
+    Conv,
+    ConvTranspose,
+    Elementwise,
+    Expand,
+    GroupNorm,
+    LayerNorm,
+    MatMul,
+    Operator,
+    Pad,
+    Pool,
+    Reduce,
+    Reshape,
+    Resize,
+    Slice,
+    Softmax,
+    Transpose,
+    window,
+)
+from stridewise.graph.training import BatchNorm, ResamplingGradient, WeightGradient
+
+
+def _conv(op: Conv, g: Term, y: Term, x: Term, weight: Term, *bias: Term) -> Gradients:
+    spans = window.spans(weight.shape[2:], op.dilations)
+    axes = zip(g.shape[2:], op.strides, spans, op.pads_begin, x.shape[2:], strict=True)
+    ends = tuple((n - 1) * stride + span - pad - size for n, stride, span, pad, size in axes)
+    return (
+        g.through(ConvTranspose(op.strides, op.dilations, op.pads_begin, ends, op.groups), weight),
+        x.through(WeightGradient(op, weight.shape[2:]), g),
+        *(_per_channel(g) for _ in bias),
+    )
+
+
+def _conv_transpose(
+    op: ConvTranspose, g: Term, y: Term, x: Term, weight: Term, *bias: Term
+) -> Gradients:
+    ends = tuple(max(pad, 0) for pad in op.pads_end)
+    conv = Conv(op.strides, op.dilations, op.pads_begin, ends, op.groups)
+    by_x = g.through(conv, weight)
+    if by_x.shape != x.shape:  # the output padding was a stride or more
+        by_x = by_x.through(Slice(tuple(range(x.rank)), (0,) * x.rank, x.shape, (1,) * x.rank))
+    by_weight = g.through(WeightGradient(conv, weight.shape[2:]), x)
+    return (by_x, by_weight, *(_per_channel(g) for _ in bias))
+
+
+def _per_channel(g: Term) -> Term:
+    return g.reduced("sum", [0, *range(2, g.rank)]).reshaped(g.shape[1:2])
+
+
+def _swapped(matrices: Term) -> Term:
+    return Term(matrices.c, matrices.c.swap(matrices.value))
+
+
+def _matmul(op: MatMul, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    by_a = g.through(op, _swapped(b)).summed_to(a.shape)
+    if b.rank > 2:
+        return by_a, _swapped(a).through(op, g).summed_to(b.shape)
+    # One product over all rows. It comes out transposed, which is how a linear layer's weights lie.
+    a, g = (each.reshaped((math.prod(each.shape[:-1]), each.shape[-1])) for each in (a, g))
+    return by_a, _swapped(_swapped(g).through(op, a))
+
+
+def _resampling(
+    op: Pool | AdaptivePool | Resize, g: Term, y: Term, x: Term, *places: Term
+) -> Gradients:
+    return (g.through(ResamplingGradient(op, x.shape[2:]), *places),)
+
+
+def _layer_norm(op: LayerNorm, g: Term, y: Term, x: Term, inverse: Term) -> Gradients:
+    return (inverse * (g - g.reduced("mean", op.axes) - y * (g * y).reduced("mean", op.axes)),)
+
+
+def _softmax(op: Softmax, g: Term, y: Term, x: Term) -> Gradients:
+    if op.log:
+        return (g - y.apply("exp") * g.reduced("sum", [op.axis]),)
+    return (y * (g - (g * y).reduced("sum", [op.axis])),)
+
+
+def _reduce(op: Reduce, g: Term, y: Term, x: Term, *places: Term) -> Gradients:
+    if places:
+        return _resampling(AdaptivePool("max", y.shape[2:]), g, y, x, *places)
+    if op.kind in ("max", "min"):
+        winners = x.equals(y).cast(g.value.dtype)
+        return (winners * (g / winners.reduced("sum", op.axes)),)
+    share = g / math.prod(x.shape[axis] for axis in op.axes) if op.kind == "mean" else g
+    return (share.through(Expand(x.shape)),)
+
+
+def _elementwise(op: Elementwise, g: Term, y: Term, *inputs: Term) -> Gradients:
+    pairs = zip(DERIVATIVES[op.function](g, y, *inputs), inputs, strict=False)
+    return tuple(gradient and gradient.summed_to(x.shape) for gradient, x in pairs)
+
+
+def _transpose(op: Transpose, g: Term, y: Term, x: Term) -> Gradients:
+    return (g.through(Transpose(tuple(map(op.permutation.index, range(x.rank))))),)
+
+
+def _concat(op: Concat, g: Term, y: Term, *parts: Term) -> Gradients:
+    bounds = itertools.accumulate((part.shape[op.axis] for part in parts), initial=0)
+    cuts = (Slice((op.axis,), (a,), (b,), (1,)) for a, b in itertools.pairwise(bounds))
+    return tuple(map(g.through, cuts))
+
+
+def _slice(op: Slice, g: Term, y: Term, x: Term) -> Gradients:
+    for axis, (kept, size) in enumerate(zip(op.ranges(x.shape), x.shape, strict=True)):
+        if kept.step < 0:
+            g, kept = g.through(Slice((axis,), (-1,), (-END,), (-1,))), kept[::-1]
+        if len(kept) > 1 and kept.step > 1:
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            g = _padded(g.reshaped((*before, len(kept), 1, *after)), axis + 1, 0, kept.step - 1)
+            g = g.reshaped((*before, len(kept) * kept.step, *after))
+        if len(kept) < size:
+            g = _padded(g, axis, kept[0], size - kept[0] - g.shape[axis])
+    return (g,)
+
+
+def _padded(x: Term, axis: int, before: int, after: int) -> Term:
+    begin, end = (tuple(pad * (n == axis) for n in range(x.rank)) for pad in (before, after))
+    return x.through(Pad(begin, end))
+
+
+RULES: dict[type[Operator], Callable[..., Gradients]] = {
+    Conv: _conv,
+    ConvTranspose: _conv_transpose,
+    MatMul: _matmul,
+    Pool: _resampling,
+    AdaptivePool: _resampling,
+    Resize: _resampling,
+    GroupNorm: norm_gradient,
+    BatchNorm: norm_gradient,
+    LayerNorm: _layer_norm,
+    Softmax: _softmax,
+    Reduce: _reduce,
+    Elementwise: _elementwise,
+    Cast: lambda op, g, y, x: (g.cast(x.value.dtype),),
+    Reshape: lambda op, g, y, x: (g.reshaped(x.shape),),
+    Expand: lambda op, g, y, x: (g.summed_to(x.shape),),
+    Transpose: _transpose,
+    Concat: _concat,
+    Slice: _slice,
+}
+
+
+def kept_for_rule(op: Operator, x: Term) -> list[Term]:
+    """What the forward pass should work out beside the result, given the first input."""
+    match op:
+        case Pool(kind="max") | AdaptivePool(kind="max"):
+            return [x.through(replace(op, kind="argmax"))]
+        case Reduce(kind="max") if 3 <= x.rank <= 5 and op.axes == tuple(range(2, x.rank)):
+            # This is what a global max pool becomes, and there the first of equals takes it all.
+            return [x.through(AdaptivePool("argmax", (1,) * len(op.axes)))]
+        case LayerNorm():
+            wide = Term(x.c, widen(x.c, x.value))
+            centered = wide - wide.reduced("mean", op.axes)
+            variance = (centered * centered).reduced("mean", op.axes)
+            return [(variance + op.epsilon).apply("sqrt").apply("reciprocal")]
+    return []
