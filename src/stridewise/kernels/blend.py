@@ -8,6 +8,7 @@ kept that no later window overlaps.
 Tensors are [channel, depth, height, width], with a contiguous last axis.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from stridewise.codegen import (
     Index,
     Int,
     Kernel,
+    Pointer,
     Tensor,
     choose,
     equal,
@@ -30,8 +32,7 @@ from stridewise.kernels.spans import Span, nest, vectors
 Carry = tuple[Tensor, Tensor, Index, Index]
 """Where to read, where to write, how many planes the last window left, and how many finish now."""
 
-_PARTS = 3
-"""A carry's two lengths cut an axis into so many parts."""
+_ROWS_AHEAD = 6
 
 
 @dataclass(frozen=True)
@@ -55,25 +56,32 @@ class Blend(Kernel):
     ) -> None:
         channels = prediction.shape[0]
         source = _channel(prediction, minimum(k.task, channels - 1))
-        for *rows, width in _boxes(k, weight.shape, carries):
-            corner = [span.start for span in (*rows, width)]
-            addends, target = self._route(k, corner, carries, _channel(finished, k.task))
+        widths = [
+            _part(weight.shape[2], carries[2], number) for number in range(_parts(carries[2]))
+        ]
+        for rows in _bundles(k, weight.shape[:2], carries[:2]):
+            routes = [
+                self._route(k, [span.start for span in (*rows, width)], carries, finished)
+                for width in widths
+            ]
             with nest(k, rows) as row:
-                for x, count in vectors(k, width, k.lanes):
-                    values = source.at(*row, x).load(count)
-                    values = values.only_if(k.task < channels, k.splat(terms))
-                    total = k.variable(values * weight.at(*row, x).load(count))
-                    for is_held, addend in addends:
-                        with k.when(is_held):
-                            total.value += addend.at(*row, x).load(count)
-                    target.at(*row, x).store(total.value, count)
+                for width, (addends, target) in zip(widths, routes, strict=True):
+                    for x, count in vectors(k, width, k.lanes):
+                        values = _visit(source, row, x).load(count)
+                        values = values.only_if(k.task < channels, k.splat(terms))
+                        total = k.variable(values * weight.at(*row, x).load(count))
+                        for is_held, addend in addends:
+                            with k.when(is_held):
+                                total.value += _visit(addend, row, x).load(count)
+                        _visit(target, row, x, write=True).store(total.value, count)
 
     def _route(
-        self, k: Emitter, corner: list[Int], carries: tuple[Carry | None, ...], target: Tensor
+        self, k: Emitter, corner: list[Int], carries: tuple[Carry | None, ...], finished: Tensor
     ) -> tuple[list[tuple[Bool, Tensor]], Tensor]:
         """What is added to the voxels of the box at this corner, and where their sums go."""
         addends: list[tuple[Bool, Tensor]] = []
         arrives: Bool = True
+        target = _channel(finished, k.task)
         for axis in reversed(self.order):
             if (carry := carries[axis]) is None:
                 continue
@@ -111,14 +119,25 @@ def _channel(tensor: Tensor, number: Int) -> Tensor:
     return Tensor(tensor.at(number), (), (*tensor.strides[1:-1], 1))
 
 
-def _boxes(
-    k: Emitter, patch: tuple[Int, ...], carries: tuple[Carry | None, ...]
+def _visit(channel: Tensor, row: tuple[Int, ...], x: Int, *, write: bool = False) -> Pointer:
+    """Also fetches a later row, since rows are too short for the hardware to see them coming."""
+    place = channel.at(*row, x)
+    (place + _ROWS_AHEAD * channel.strides[1]).prefetch(write=write)
+    return place
+
+
+def _bundles(
+    k: Emitter, sizes: tuple[Int, ...], carries: tuple[Carry | None, ...]
 ) -> Iterator[list[Span]]:
-    """`for spans in _boxes(...)`: the parts of a window whose voxels all take the same route."""
-    counts = [1 if carry is None else _PARTS for carry in carries]
-    with k.range(counts[0] * counts[1] * counts[2]) as box:
-        axes = zip(patch, carries, unravel(box, tuple(counts)), strict=True)
-        yield [_part(size, carry, number) for size, carry, number in axes]
+    """`for spans in _bundles(...)`: the sets of a window's rows that take the same routes."""
+    counts = tuple(map(_parts, carries))
+    with k.range(math.prod(counts)) as bundle:
+        yield list(map(_part, sizes, carries, unravel(bundle, counts)))
+
+
+def _parts(carry: Carry | None) -> int:
+    """A carry's two lengths cut its axis in three."""
+    return 1 if carry is None else 3
 
 
 def _part(size: Int, carry: Carry | None, number: Int) -> Span:
