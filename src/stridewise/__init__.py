@@ -19,6 +19,8 @@ from stridewise.errors import (
 from stridewise.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from stridewise import monai as monai
+    from stridewise import nnunet as nnunet
     from stridewise import onnx_backend, ops, plan
     from stridewise import torch as torch  # not in __all__, where it would shadow PyTorch
     from stridewise.compiling import compile, load
@@ -46,7 +48,7 @@ __all__ = [
 ]
 
 # These load on first use, so that importing the package costs neither NumPy nor LLVM.
-_SUBMODULES = ("onnx_backend", "ops", "plan", "torch")
+_SUBMODULES = ("monai", "nnunet", "onnx_backend", "ops", "plan", "torch")
 _HOMES = {
     "compile": "compiling",
     "load": "compiling",

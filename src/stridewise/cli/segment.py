@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from typer import Argument, Option
@@ -26,10 +26,11 @@ def _option(panel: str) -> Callable[..., object]:
 
 
 _windows, _intensity, _running = map(_option, ("Windows", "Intensities", "Running"))
+_nnunet = _option("nnU-Net results folders")
 
 
 def segment(
-    model: models.ModelPath,
+    model: Annotated[Path, Argument(help="A model's file, or an nnU-Net results folder.")],
     input: Annotated[Path, Argument(help="A NIfTI, .npy or zarr scan, or a folder of them.")],
     output: Annotated[Path, Argument(help="The file for the labels, or a folder.")],
     patch: Annotated[str | None, _windows("As in 64x64x64. By default, the model's own.")] = None,
@@ -44,6 +45,12 @@ def segment(
     normalize: Annotated[Scheme, _intensity("By each scan's own statistics.")] = Scheme.NONE,
     mean: Annotated[str | None, _intensity("Subtract this: one, or one per channel.")] = None,
     std: Annotated[str | None, _intensity("Then divide by this.")] = None,
+    folds: Annotated[str | None, _nnunet("As in 0,1,2 or all. By default, those there.")] = None,
+    checkpoint: Annotated[str | None, _nnunet("In place of checkpoint_final.pth.")] = None,
+    no_mirror: Annotated[bool, _nnunet("Skip the flips, for speed.", "--no-mirror")] = False,
+    previous_stage: Annotated[Path | None, _nnunet("Its labels, for a cascade.")] = None,
+    probabilities: Annotated[bool, _nnunet("Also write them.", "--probabilities")] = False,
+    trust: Annotated[bool, _nnunet("Load a checkpoint that could run code.", "--trust")] = False,
     resume: Annotated[bool, _running("Skip the scans that have a result.", "--resume")] = False,
     preview: Annotated[bool, _running("Also write a PNG of three slices.", "--preview")] = False,
     scheduler: Annotated[str | None, _running("The address of a Dask scheduler.")] = None,
@@ -53,11 +60,30 @@ def segment(
 ) -> None:
     """Label a scan, or a folder of scans, with sliding windows."""
     overlaps = _numbers("--overlap", overlap, float)
+    options = Options(threads, precision, winograd)
+    for_nnunet: dict[str, Any] = {
+        "folds": folds, "checkpoint": checkpoint, "no_mirror": no_mirror,
+        "previous_stage": previous_stage, "probabilities": probabilities, "trust": trust,
+    }  # fmt: skip
+    if model.is_dir():
+        _refuse(
+            "an nnU-Net results folder, whose plans settle it",
+            patch=patch, mirror=mirror, ensemble=ensemble or None, regions=regions,
+            channels=channels > 1, orient=orient, nan=nan, clip=clip,
+            normalize=normalize is not Scheme.NONE, mean=mean, std=std,
+        )  # fmt: skip
+        from stridewise.cli.segment_nnunet import results_pipeline  # it imports torch
+
+        results = results_pipeline(model, options, overlaps, preview=preview, **for_nnunet)
+        run_batch(results, input, output, resume=resume, preview=preview, scheduler=scheduler)
+        return
+    if model.exists():
+        _refuse("a model's file: it is for an nnU-Net results folder", **for_nnunet)
     labels = _numbers("--regions", regions, int) or None
     means, deviations = _numbers("--mean", mean, float), _numbers("--std", std, float)
     network = _network(
         [model, *(ensemble or [])],
-        Options(threads, precision, winograd),
+        options,
         channels,
         models.parse_shape(patch) if patch else (),
         _numbers("--mirror", mirror, int),
@@ -95,6 +121,12 @@ def _network(
         raise InputError(f"The model takes the free shape {spelled(shape)}. Pass --patch.")
     channels = shape[1] if isinstance(shape[1], int) else channels
     return Ensemble(folds, (channels, *(patch or fixed)), mirror)
+
+
+def _refuse(kind: str, **flags: object) -> None:
+    for name, given in flags.items():
+        if given is not None and given is not False:
+            raise InputError(f"--{name.replace('_', '-')} does not go with {kind}.")
 
 
 def _numbers(flag: str, text: str | None, kind: type[Number]) -> tuple[Number, ...]:

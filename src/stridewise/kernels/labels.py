@@ -58,7 +58,7 @@ class Decide(Kernel):
             for x, count in vectors(k, panel, k.lanes):
                 column = Tensor(logits.at(0, x), (), (width,))
                 target = Tensor(result.at(0, first + x), (), result.strides[:1])
-                self._decide(k, column, regions, target, count)
+                Decision(self.kind, self.classes).emit(k, column, regions, target, count)
         with k.when(probe.value.is_nan().any()):
             faults.at(k.task).write(1)
 
@@ -69,7 +69,15 @@ class Decide(Kernel):
             tile.multiply(head.origin + row * depth, depth, means, depth)
             tile.store(logits.at(row), logits.strides[0])
 
-    def _decide(
+
+@dataclass(frozen=True)
+class Decision:
+    """What becomes of one vector of voxels' logits, which lie in scratch and may be overwritten."""
+
+    kind: Kind
+    classes: int
+
+    def emit(
         self, k: Emitter, logits: Tensor, regions: Tensor | None, target: Tensor, count: Int
     ) -> None:
         if self.kind in ("argmax", "regions"):

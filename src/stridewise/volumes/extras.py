@@ -5,7 +5,14 @@ from typing import Any
 
 from stridewise.errors import UnsupportedError
 
-_EXTRAS = {"nibabel": "volumes", "zarr": "volumes", "PIL": "volumes", "distributed": "dask"}
+_EXTRAS = {
+    "nibabel": "volumes",
+    "zarr": "volumes",
+    "PIL": "volumes",
+    "distributed": "dask",
+    "nnunetv2": "nnunet",
+    "monai": "monai",
+}
 
 
 def imported(module: str) -> Any:

@@ -98,19 +98,21 @@ def logit_slabs(
     volume: Any,
     windows: Windows,
     *,
+    axis: int = 0,
     progress: Progress | None = None,
     cancel: Cancel | None = None,
     client: Any = None,
 ) -> Iterator[tuple[int, Array]]:
-    """The logits in order, a few planes of the first axis at a time, and where those start.
+    """The logits in order, a few planes of an axis at a time, and where those start.
 
-    Each slab is (classes, planes, *the other sizes), and belongs to the caller.
+    Each slab is (classes, *space), whole along the other axes, and belongs to the caller.
     """
-    readout, axis = Readout("logits", network.classes), AXES - len(windows.shape)
-    sweep = _sweep(network, volume, replace(windows, order=None), readout, progress, cancel)
-    with closing(_pieces(sweep, client, slabs=axis == 0)) as pieces:
-        for box, values in _joined(pieces, range(axis + 1)):
-            yield box[axis].start, values.squeeze(tuple(range(1, axis + 1)))
+    readout, added = Readout("logits", network.classes), AXES - len(windows.shape)
+    order = (axis, *(other for other in range(len(windows.shape)) if other != axis))
+    sweep = _sweep(network, volume, replace(windows, order=order), readout, progress, cancel)
+    with closing(_pieces(sweep, client, slabs=added == 0)) as pieces:
+        for box, values in _joined(pieces, [added + axis]):
+            yield box[added + axis].start, values.squeeze(tuple(range(1, added + 1)))
 
 
 def _sweep(

@@ -1,0 +1,88 @@
+"""Makes the predictors that other people's code constructs into ours.
+
+Only `nnUNetPredictor.__init__` is replaced, by one that changes its instance's class. So it does
+not matter when the class was imported, and patches that others apply to its methods, before the
+block or inside it, are neither lost nor in the way.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+from stridewise.nnunet.predictor import CPU, Predictor, bypassed_methods
+from stridewise.options import Options
+
+_lock = threading.Lock()
+_open_blocks: list[dict[str, Any]] = []
+"""The options of each, the innermost last."""
+
+
+@contextmanager
+def accelerated(
+    *,
+    threads: int | None = None,
+    precision: str = "float32",
+    winograd: bool = True,
+    trust: bool = False,
+) -> Iterator[None]:
+    """Each `nnUNetPredictor` made in the block, on any thread, is a `Predictor` with these options.
+
+    One that is made for a GPU which the machine has is left as it is.
+    """
+    options = {**asdict(Options(threads, precision, winograd)), "trust": trust}
+    with _lock:
+        if not hasattr(nnUNetPredictor.__init__, "is_converting"):
+            nnUNetPredictor.__init__ = _converting(nnUNetPredictor.__init__)
+        _open_blocks.append(options)
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks[:] = [each for each in _open_blocks if each is not options]
+            current = nnUNetPredictor.__init__
+            # If somebody has wrapped ours meanwhile, it stays inside theirs, and does nothing.
+            if not _open_blocks and getattr(current, "is_converting", None) is current:
+                nnUNetPredictor.__init__ = current.__wrapped__
+
+
+def _converting(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def initialize(self: Any, *arguments: Any, **named: Any) -> None:
+        innermost = _open_blocks[-1:]
+        if innermost and not isinstance(self, Predictor):
+            call = inspect.signature(original).bind(self, *arguments, **named)
+            call.apply_defaults()
+            if _is_convertible(type(self), call.arguments["device"]):
+                self.__class__ = _accelerated_class(type(self))
+                Predictor.__init__(**(call.arguments | {"device": CPU}), **innermost[0])
+                return
+        original(self, *arguments, **named)
+
+    initialize.is_converting = initialize  # type: ignore[attr-defined]
+    return initialize
+
+
+def _is_convertible(kind: type, device: Any) -> bool:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is not None and present.type == torch.device(device).type:
+        return False
+    if bypassed := bypassed_methods(kind):
+        message = f"{kind.__name__} is not accelerated, because it has its own {bypassed}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return not bypassed
+
+
+@functools.cache
+def _accelerated_class(kind: type) -> type:
+    """A subclass's own methods come first, and reach ours through `super()`."""
+    return Predictor if kind is nnUNetPredictor else type(kind.__name__, (kind, Predictor), {})

@@ -1,0 +1,139 @@
+"""What `stridewise segment` does with an nnU-Net results folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.nnunet import cases, exporting
+from stridewise.nnunet.exporting import Prediction
+from stridewise.nnunet.preprocessing import preprocess, read_case
+from stridewise.nnunet.recipe import Properties, Recipe
+from stridewise.nnunet.sliding import Logits, place_windows
+from stridewise.volumes import Ensemble
+from stridewise.volumes.batch import Case
+from stridewise.volumes.launching import Launcher
+from stridewise.volumes.preview import Picture
+from stridewise.volumes.sweeping import Progress
+
+
+class Loaded(NamedTuple):
+    data: Array
+    """Preprocessed."""
+    properties: Properties
+    shown: Array | None
+    """The first modality as it was read, if a preview is wanted."""
+
+
+@dataclass(frozen=True)
+class ResultsPipeline:
+    recipe: Recipe
+    network: Ensemble
+    step: float = 0.5
+    previous_stage: Path | None = None
+    """The folder with its labels, or for a single case their file."""
+    probabilities: bool = False
+    preview: bool = False
+
+    @property
+    def _ending(self) -> str:
+        return str(self.recipe.dataset["file_ending"])
+
+    def cases(self, input: Path, output: Path) -> list[Case]:
+        found, ending = self._files_by_case(input), self._ending
+        if len(found) > 1 and self.previous_stage and not self.previous_stage.is_dir():
+            raise InputError(f"There is no folder {self.previous_stage} with the previous stage.")
+        if output.name.endswith(ending) and input.is_file():
+            results = [output]
+        elif output.is_dir() or not (output.suffix or output.exists()):
+            results = [output / (name + ending) for name in found]
+        else:
+            alternative = f", or a file that ends in {ending}" if input.is_file() else ""
+            raise InputError(f"The output is {output}. Pass a folder{alternative}.")
+        return [
+            Case(name, (*files, *self._previous_files(name)), result)
+            for (name, files), result in zip(found.items(), results, strict=True)
+        ]
+
+    def read(self, case: Case, cancel: Cancel) -> Loaded:
+        files = list(case.sources)
+        previous_file = files.pop() if self.previous_stage else None
+        cases.require_modalities(self.recipe, files)
+        if previous_file and not previous_file.exists():
+            raise InputError(
+                f"The previous stage's labels are missing: there is no {previous_file}."
+            )
+        image, previous, properties = read_case(self.recipe, files, previous_file)
+        shown = image[0].copy() if self.preview else None
+        launcher = Launcher(self.network.threads, cancel)
+        data = preprocess(self.recipe, image, previous, properties, launcher, overwrite=True)
+        return Loaded(data, properties, shown)
+
+    def segment(
+        self, scan: Loaded, draft: Path, progress: Progress, cancel: Cancel, client: Any
+    ) -> Prediction:
+        windows = place_windows(scan.data.shape[1:], self.network.shape[1:], self.step, True)
+        logits = Logits(self.network, scan.data, windows, progress, cancel, client)
+        return exporting.predict(
+            self.recipe, logits, scan.properties, probabilities=self.probabilities
+        )
+
+    def write(self, scan: Loaded, labels: Prediction, draft: Path) -> None:
+        exporting.write(self.recipe, labels, scan.properties, str(draft).removesuffix(self._ending))
+
+    def picture(self, scan: Loaded, labels: Prediction) -> Picture:
+        image, spacing = np.asarray(scan.shown), tuple(scan.properties["spacing"])
+        if len(image) == 1:
+            return Picture(image, labels.labels[0], spacing[1:])
+        axes, flips = _upright(scan.properties)
+        image, turned = (np.flip(each.transpose(axes), flips) for each in (image, labels.labels))
+        return Picture(image[None], turned, tuple(spacing[axis] for axis in axes))
+
+    def _files_by_case(self, input: Path) -> dict[str, list[Path]]:
+        """A file that is named as a modality stands for its whole case."""
+        if not input.exists():
+            raise InputError(f"There is no file or folder {input}.")
+        if input.is_dir():
+            if found := cases.find(self.recipe, input):
+                return found
+            raise InputError(f"{input} has no scans that are named as CASE_0000{self._ending}.")
+        if name := cases.name_of(self.recipe, input):
+            return {name: cases.find(self.recipe, input.parent).get(name, [input])}
+        return {input.name.removesuffix(".gz").rpartition(".")[0] or input.name: [input]}
+
+    def _previous_files(self, name: str) -> list[Path]:
+        if (given := self.previous_stage) is None:
+            return []
+        return [given / (name + self._ending) if given.is_dir() else given]
+
+
+def check_previous_stage(recipe: Recipe, given: Path | None) -> None:
+    stage = recipe.configuration.previous_stage_name
+    if stage and given is None:
+        raise InputError(
+            f"This model is a cascade. Segment with its {stage} model first, "
+            "and pass that output as --previous-stage."
+        )
+    if given and not stage:
+        raise InputError("This model is not a cascade. Leave out --previous-stage.")
+
+
+def _upright(properties: Properties) -> tuple[list[int], list[int]]:
+    """The transposition, and the flips after it, that make the axes run down, back and right."""
+    if nibabel := properties.get("nibabel_stuff"):
+        to_ras = nibabel.get("reoriented_affine", nibabel["original_affine"])[:3, :3]
+    elif len(direction := properties.get("sitk_stuff", {}).get("direction", ())) == 9:
+        to_ras = np.reshape(direction, (3, 3)) * [[-1], [-1], [1]]
+    else:
+        return [0, 1, 2], []
+    to_ipr = to_ras[::-1, ::-1] * [[-1], [-1], [1]]  # the readers reverse a file's axes
+    axes = abs(to_ipr / np.linalg.norm(to_ipr, axis=0)).argmax(axis=1).tolist()
+    if len(set(axes)) < 3:  # tilted by exactly 45 degrees
+        return [0, 1, 2], []
+    return axes, [place for place, axis in enumerate(axes) if to_ipr[place, axis] < 0]

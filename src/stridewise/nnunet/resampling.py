@@ -1,0 +1,156 @@
+"""Images, label maps and logits onto another grid, in generated kernels.
+
+Arrays are (channels, *space), with three axes of space.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.errors import ModelError
+from stridewise.kernels.labels import Decision
+from stridewise.kernels.regrid import Interpolate, Vote
+from stridewise.lowering import costs
+from stridewise.nnunet import taps
+from stridewise.nnunet.taps import CUBIC, Taps
+from stridewise.volumes.launching import Launcher
+from stridewise.volumes.readout import Readout
+
+_MOST_MIXED_ROWS = 32
+"""With more, a pass for each axis is less work."""
+_VOTE_CYCLES = 10
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The order of the splines. A thick axis is resampled after the slices across it."""
+
+    order: int
+    thick_axis: int | None = None
+    thick_order: int = 0
+
+    @property
+    def orders(self) -> list[int]:
+        return [self.thick_order if axis == self.thick_axis else self.order for axis in range(3)]
+
+    def tables(self, shape: Sequence[int], new_shape: Sequence[int]) -> list[Taps]:
+        return list(map(Taps.of, shape, new_shape, self.orders))
+
+
+def resample_image(image: Array, shape: Sequence[int], rule: Rule, launcher: Launcher) -> Array:
+    """As in nnU-Net, a cubic spline is cut off at the extremes of its channel, or of its slice."""
+    image, thick = np.ascontiguousarray(image, np.float32), rule.thick_axis
+    across = [image.shape[1 + axis] if axis == thick else size for axis, size in enumerate(shape)]
+    result = _interpolated(image, across, rule, launcher)
+    if rule.order == CUBIC and result is not image:
+        axes = tuple(1 + axis for axis in range(3) if axis != thick)
+        result.clip(image.min(axes, keepdims=True), image.max(axes, keepdims=True), out=result)
+    return _interpolated(result, shape, rule, launcher)
+
+
+def resample_labels(labels: Array, shape: Sequence[int], rule: Rule, launcher: Launcher) -> Array:
+    """Of one channel. Each voxel gets the label whose indicator interpolates highest there."""
+    sizes = labels.shape[1:]
+    if sizes == tuple(shape):
+        return labels
+    planes, rows, (columns, weights) = map(taps.neighbours, sizes, shape, rule.orders)
+    result = labels
+    for axis, picks in enumerate(map(taps.nearest, sizes, shape), start=1):
+        result = result.take(picks, axis)
+    cycles = _VOTE_CYCLES * result.size
+    tasks, share = _split_rows(result, cycles)
+    launcher.run(
+        Vote(), tasks, cycles, sides=tuple(labels.take(side, 3) for side in columns.T),
+        planes=planes, rows=rows, columns=weights.T.copy(), nearest=result, share=share,
+    )  # fmt: skip
+    return result
+
+
+def read_out_slabs(
+    slabs: Iterable[tuple[int, Array]],
+    axis: int,
+    tables: Sequence[Taps],
+    results: Sequence[tuple[Readout, Array]],
+    launcher: Launcher,
+) -> None:
+    """Fills each result from logits that come in slabs along axis 0 or 1, with their starts.
+
+    The logits on the new grid exist only a row at a time.
+    """
+    for first, block in _with_seams(slabs, 1 + axis, tables[axis].count - 1):
+        part, table = tables[axis].within(first, block.shape[1 + axis])
+        own_tables = [*tables[:axis], table, *tables[axis + 1 :]]
+        for readout, result in results if len(table) else ():
+            target = result[(slice(None),) * (1 + axis) + (part,)]
+            if not _interpolate(block, own_tables, readout, target, launcher):
+                raise ModelError(
+                    "The network gave a NaN or an infinity, from which no label follows. "
+                    "Check the checkpoint's weights, and the scan's intensities."
+                )
+
+
+def _with_seams(
+    slabs: Iterable[tuple[int, Array]], axis: int, overlap: int
+) -> Iterator[tuple[int, Array]]:
+    """With an `overlap` of 1, the two planes where slabs meet come as a slab of their own."""
+    edge = None
+    for first, slab in slabs:
+        if edge is not None:
+            yield first - 1, np.concatenate([edge, slab.take([0], axis)], axis)
+        yield first, np.ascontiguousarray(slab)
+        edge = slab.take([-1], axis) if overlap else None
+
+
+def _interpolated(image: Array, shape: Sequence[int], rule: Rule, launcher: Launcher) -> Array:
+    if image.shape[1:] == tuple(shape):
+        return image
+    planes, rows, _ = tables = rule.tables(image.shape[1:], shape)
+    if planes.count * rows.count > _MOST_MIXED_ROWS:
+        halfways = (len(planes), *image.shape[2:]), (planes.size, *shape[1:])
+        image = _interpolated(image, min(halfways, key=math.prod), rule, launcher)
+        tables = rule.tables(image.shape[1:], shape)
+    result = np.empty((len(image), *shape), np.float32)
+    _interpolate(image, tables, Readout("logits", len(image)), result, launcher)
+    return result
+
+
+def _interpolate(
+    source: Array, tables: Sequence[Taps], readout: Readout, result: Array, launcher: Launcher
+) -> bool:
+    """Gives whether all that it read was finite."""
+    planes, rows, columns = tables
+    lanes, (channels, *_, width) = launcher.target.lanes, source.shape
+    band = None if len(columns) == width else columns.by_vector(lanes)
+    pitch = costs.round_up(width, lanes) | lanes  # an odd number of vectors spreads over the cache
+    row_cycles = (planes.count * rows.count * width + (band[1].size if band else width)) / lanes
+    cycles = row_cycles * channels * len(planes) * len(rows)
+    tasks, share = _split_rows(result, cycles)
+    faults = np.zeros(tasks + 1, np.uint8)  # a tensor of one element would need its own code
+    launcher.run(
+        Interpolate((planes.count, rows.count), Decision(readout.kind, channels)),
+        tasks,
+        cycles,
+        scratch_bytes=4 * channels * (lanes + pitch),
+        source=source,
+        planes=(planes.starts, planes.weights),
+        rows=(rows.starts, rows.weights),
+        columns=band,
+        regions=np.array(readout.regions, np.uint32) if readout.kind == "regions" else None,
+        result=result,
+        faults=faults,
+        pitch=pitch,
+        share=share,
+    )
+    return not faults.any()
+
+
+def _split_rows(result: Array, cycles: float) -> tuple[int, int]:
+    """The number of tasks, and the rows of each."""
+    rows = math.prod(result.shape[1:3])
+    share = costs.ceil_div(rows, costs.wanted_tasks(cycles))
+    return costs.ceil_div(rows, share), share

@@ -1,0 +1,65 @@
+"""The logits of a preprocessed scan, from windows that lie where nnU-Net puts them."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
+
+from stridewise.cancel import Cancel
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.volumes import Ensemble, Windows, logit_slabs, segment_windows
+from stridewise.volumes.sweeping import Progress
+from stridewise.volumes.windows import gaussian
+
+
+@dataclass(frozen=True)
+class Logits:
+    """They are computed when they are asked for, whole or in slabs."""
+
+    network: Ensemble
+    data: Array
+    windows: Windows
+    progress: Progress | None = None
+    cancel: Cancel | None = None
+    client: Any = None
+
+    @property
+    def slab_axis(self) -> int:
+        """The one along which a layer of windows is the smallest part of the scan."""
+        patch, reach = self.windows.patch, self.windows.reach
+        return min((0, 1), key=lambda axis: patch[axis] / len(reach[axis]))
+
+    def slabs(self) -> Generator[tuple[int, Array], None, None]:
+        yield from logit_slabs(
+            self.network, self.data, self.windows, axis=self.slab_axis,
+            progress=self.progress, cancel=self.cancel, client=self.client,
+        )  # fmt: skip
+
+    def whole(self) -> Array:
+        logits: Array = segment_windows(
+            self.network, self.data, self.windows.thrifty(), output="logits",
+            progress=self.progress, cancel=self.cancel, client=self.client,
+        )  # fmt: skip
+        return logits
+
+
+def place_windows(
+    shape: Sequence[int], patch: Sequence[int], step: float, use_gaussian: bool
+) -> Windows:
+    """`step` is a fraction of the patch. A 2-D patch takes the scan slice by slice."""
+    if not 0 < step <= 1:
+        raise InputError(f"tile_step_size is {step}. Pass a fraction above 0 and up to 1.")
+    sliced = len(shape) - len(patch)
+    padded = list(map(max, shape[sliced:], patch))
+    steps = compute_steps_for_sliding_window(padded, patch, step)
+    starts = [tuple(range(size)) for size in shape[:sliced]]
+    for size, padded_size, places in zip(shape[sliced:], padded, steps, strict=True):
+        starts.append(tuple(place - (padded_size - size) // 2 for place in places))
+    patch = (1,) * sliced + tuple(patch)
+    weight = gaussian(patch) if use_gaussian else np.ones(patch, np.float32)
+    return Windows(tuple(shape), tuple(starts), weight)

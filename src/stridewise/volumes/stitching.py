@@ -1,0 +1,33 @@
+"""A whole result from predictions that the caller makes, one window at a time."""
+
+from __future__ import annotations
+
+from stridewise.arrays import Blank
+from stridewise.dtypes import Array
+from stridewise.programs import require_memory
+from stridewise.volumes import boxes
+from stridewise.volumes.blending import Blender
+from stridewise.volumes.launching import Launcher
+from stridewise.volumes.readout import Readout
+from stridewise.volumes.windows import AXES, Windows
+
+
+class Stitcher:
+    """For windows that lie inside their volume. `result` is complete after the last of them."""
+
+    def __init__(self, windows: Windows, readout: Readout, launcher: Launcher) -> None:
+        self._readout, self._launcher = readout, launcher
+        self._added, self._windows = AXES - len(windows.shape), windows.in_three_axes()
+        self._blender = Blender(self._windows, readout.classes, launcher)
+        blank = Blank(readout.dtype.name, (*readout.leading, *windows.shape), channels_last=False)
+        require_memory(blank.nbytes)
+        self.result, _ = blank.allocate()
+
+    def add(self, numbers: tuple[int, ...], prediction: Array) -> None:
+        """`numbers` come as iterating over the windows gives them."""
+        prediction = prediction.reshape(self._readout.classes, *self._windows.patch)
+        piece = self._blender.add((0,) * self._added + numbers, prediction)
+        if piece and piece.values.size:
+            target = self.result[boxes.index(piece.box[self._added :])]
+            values = self._readout.apply(piece.values, None, self._launcher)
+            target[...] = values.reshape(target.shape)

@@ -1,0 +1,109 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK
+from distributed import LocalCluster
+from nnunet_tools import (
+    assert_same_labels,
+    read_scan,
+    scan,
+    stock_prediction,
+    tiny_results,
+    write_scan,
+)
+from PIL import Image
+
+from harness import assert_close
+from stridewise import cli
+from stridewise.nnunet.pipeline import _upright
+
+
+@pytest.fixture
+def segment(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            cli.main(["segment", *arguments.split()])
+        printed = "".join(capsys.readouterr())
+        print(printed, file=sys.stderr)
+        assert stop.value.code == status
+        return printed
+
+    return run
+
+
+def test_a_folder_of_cases_with_two_modalities(segment):
+    model = tiny_results(Path("model"), modalities=("T1", "FLAIR"), folds=(0, 3))
+    (model / "fold_3/checkpoint_final.pth").rename(model / "fold_3/checkpoint_best.pth")
+    image = scan(modalities=2)
+    for name in ("a_0000", "a_0001", "b_0000", "c_0001"):
+        write_scan(Path(f"in/{name}.nii.gz"), image[int(name[-1])])
+    flags = "--folds 3 --checkpoint checkpoint_best.pth --no-mirror --preview --probabilities"
+    printed = segment(f"model in out {flags}", status=1)
+    assert "b failed" in printed and "FLAIR (_0001)" in printed
+    assert "T1 is missing: there is no in/c_0000.nii.gz" in printed
+    assert {path.name for path in Path("out").iterdir()} == {"a.nii.gz", "a.npz", "a.pkl", "a.png"}
+
+    (model / "fold_3/checkpoint_best.pth").rename(model / "fold_3/checkpoint_final.pth")
+    labels, probabilities = stock_prediction(model, image, folds=[3], use_mirroring=False)
+    assert_same_labels(read_scan("out/a.nii.gz"), labels)
+    assert_close(np.load("out/a.npz")["probabilities"], probabilities, 1e-4)
+    assert SimpleITK.ReadImage("out/a.nii.gz").GetOrigin() == (5, -6, 7)
+    assert len(Image.open("out/a.png").getcolors(1 << 24)) > 100
+
+    write_scan(Path("in/b_0001.nii.gz"), image[1])
+    Path("in/c_0001.nii.gz").unlink()
+    assert "Skipping 1 of 2" in segment("model in out --folds 3 --no-mirror --resume")
+    assert_same_labels(read_scan("out/b.nii.gz"), labels)
+
+
+def test_a_cascade(segment):
+    tiny_results(Path("low"), name="3d_lowres")
+    model = tiny_results(Path("full"), name="3d_cascade_fullres", previous_stage="3d_lowres")
+    write_scan(Path("in/a_0000.nii.gz"), scan()[0])
+    assert "3d_lowres model first" in segment("full in out", status=1)
+    segment("low in coarse --no-mirror")
+    segment("full in out --previous-stage coarse --no-mirror --overlap 0.2")
+    previous = read_scan("coarse/a.nii.gz")[None].astype(np.int16)
+    options = {"use_mirroring": False, "tile_step_size": 0.8}
+    assert_same_labels(
+        read_scan("out/a.nii.gz"), stock_prediction(model, scan(), previous=previous, **options)[0]
+    )
+
+
+def test_one_file_on_a_cluster(segment):
+    model, image = tiny_results(Path("model"), reader="NibabelIO"), scan((13, 50, 30))
+    write_scan(Path("ct.nii.gz"), image[0])
+    options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1"}
+    with LocalCluster(n_workers=2, dashboard_address=None, **options) as cluster:
+        segment(f"model ct.nii.gz labels.nii.gz --scheduler {cluster.scheduler_address}")
+        assert cluster.scheduler.task_prefixes
+    assert_same_labels(read_scan("labels.nii.gz"), stock_prediction(model, image)[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (". in out", "no plans.json in .. Pass the folder of one trained configuration"),
+        ("model in out --folds 0,2", "no fold_2"),
+        ("model in out --patch 8x8x8", "--patch does not go with an nnU-Net results folder"),
+        ("model in out --overlap 1", "one fraction"),
+        ("model in out --previous-stage in", "not a cascade"),
+        ("model/plans.json in out --no-mirror", "--no-mirror does not go with a model's file"),
+        ("model model out", "named as CASE_0000.nii.gz"),
+    ],
+)
+def test_mistakes(segment, arguments, message):
+    tiny_results(Path("model"))
+    assert message in segment(arguments, status=1)
+
+
+def test_a_preview_is_upright_with_either_reader():
+    lps = {"sitk_stuff": {"direction": np.eye(3).ravel()}}
+    assert _upright(lps) == ([0, 1, 2], [0, 2])
+    sagittal = np.array([[0, 0, 2, 0], [-1, 0, 0, 0], [0, 3, 0, 0], [0, 0, 0, 1]])  # P, S, R
+    assert _upright({"nibabel_stuff": {"original_affine": sagittal}}) == ([1, 2, 0], [0])

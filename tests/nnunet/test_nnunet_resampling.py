@@ -1,0 +1,77 @@
+"""Our kernels against nnU-Net's own resampling."""
+
+import itertools
+
+import numpy as np
+import pytest
+from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg
+
+import stridewise as sw
+from harness import assert_close, noise
+from stridewise.nnunet.resampling import Rule, read_out_slabs, resample_image, resample_labels
+from stridewise.volumes.launching import Launcher
+from stridewise.volumes.readout import Readout
+
+SHAPE = (9, 30, 37)
+NEW_SHAPES = [(14, 45, 70), (6, 20, 17), (9, 15, 37), (1, 31, 1)]
+
+
+def theirs(array, shape, rule, is_seg=False):
+    is_thick = rule.thick_axis is not None
+    return resample_data_or_seg(
+        array, shape, is_seg, rule.thick_axis, rule.order, is_thick, rule.thick_order
+    )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [Rule(0), Rule(1), Rule(3), Rule(3, 0), Rule(3, 1), Rule(3, 2, 1), Rule(1, 0, 3)],
+    ids=str,
+)
+def test_images(rule):
+    image = noise(2, *SHAPE)
+    for shape in NEW_SHAPES:
+        assert_close(resample_image(image, shape, rule, Launcher(2)), theirs(image, shape, rule))
+
+
+def test_every_target(target):
+    image, launcher, shape = noise(11, 2, 3, 21), Launcher(2, target=target), (5, 4, 35)
+    assert_close(resample_image(image, shape, Rule(3), launcher), theirs(image, shape, Rule(3)))
+    labels = image[:1].round().astype(np.int32)
+    expected = theirs(labels, shape, Rule(1), is_seg=True)
+    np.testing.assert_array_equal(resample_labels(labels, shape, Rule(1), launcher), expected)
+
+
+@pytest.mark.parametrize("rule", [Rule(0), Rule(1), Rule(1, 0), Rule(1, 2)], ids=str)
+def test_labels_with_their_ties(rule):
+    labels = np.random.default_rng(0).integers(-1, 4, (1, *SHAPE), np.int32)
+    for shape in NEW_SHAPES[:3]:
+        expected = theirs(labels, shape, rule, is_seg=True)
+        np.testing.assert_array_equal(resample_labels(labels, shape, rule, Launcher(2)), expected)
+
+
+def read_out(logits, shape, rule, axis, cuts):
+    edges = [0, *cuts, logits.shape[1 + axis]]
+    slabs = ((a, logits.take(range(a, b), 1 + axis)) for a, b in itertools.pairwise(edges))
+    labels = np.full((1, *shape), 255, np.uint8)
+    values = np.full((len(logits), *shape), np.nan, np.float32)
+    results = [(Readout("argmax", len(logits)), labels), (Readout("logits", len(logits)), values)]
+    read_out_slabs(slabs, axis, rule.tables(logits.shape[1:], shape), results, Launcher(2))
+    return labels[0], values
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("rule", [Rule(1), Rule(1, 0)], ids=str)
+def test_logits_in_slabs(rule, axis):
+    logits = noise(11, *SHAPE)
+    for shape in NEW_SHAPES[:2]:
+        labels, values = read_out(logits, shape, rule, axis, cuts=[3, 4, 7])
+        assert_close(values, theirs(logits, shape, rule))
+        np.testing.assert_array_equal(labels, values.argmax(0))
+
+
+def test_logits_that_are_not_finite():
+    logits = noise(11, *SHAPE)
+    logits[4, 8, 29, 36] = np.inf
+    with pytest.raises(sw.ModelError, match="NaN or an infinity"):
+        read_out(logits, NEW_SHAPES[0], Rule(1), 0, cuts=[3])
