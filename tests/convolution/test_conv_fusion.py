@@ -106,7 +106,7 @@ def test_inverted_residual(shape, stride, excite, sizes):
         y = conv(b, squeeze_and_excite(b, y) if excite else y, 24)
         return (apply(b, "add", x, y), x) if stride == 1 else (y, x)
 
-    def forced(target, problems, cycles):
+    def forced(target, problems, plans):
         return Strips(len(problems) if sizes else -1, sizes)
 
     with mock.patch.object(chains, "best_strips", forced):

@@ -183,6 +183,11 @@ class Plan(ABC):
     @abstractmethod
     def detail(self) -> str: ...
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        """Along each axis, the outputs that it works out together."""
+        return (1, 1, 1)
+
     @abstractmethod
     def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
         """The calls that run it. Any that pack run-time weights go straight to the context."""

@@ -17,7 +17,7 @@ from stridewise.dtypes import ITEM_BYTES
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.choice import choose
-from stridewise.lowering.convolution.problem import Geometry, Problem
+from stridewise.lowering.convolution.problem import Geometry, Plan, Problem
 from stridewise.lowering.costs import ceil_div, even_share, round_up
 from stridewise.lowering.ends import Input
 from stridewise.lowering.launch import Launch, PlannedCall, Stint
@@ -43,15 +43,15 @@ class Strips(NamedTuple):
     """Of a box of the last output."""
 
 
-def best_strips(target: Target, problems: Sequence[Problem], cycles: Sequence[float]) -> Strips:
-    """`cycles` are what the layers cost by themselves."""
+def best_strips(target: Target, problems: Sequence[Problem], plans: Sequence[Plan]) -> Strips:
+    """`plans` are for the layers by themselves."""
     outputs = problems[-1].geometry.outputs
     lengths = [{even_share(size, max(size >> n, 1)) for n in range(7)} for size in outputs[:2]]
-    apart = sum(cycles) + sum(
+    apart = sum(plan.cycles for plan in plans) + sum(
         _traffic(target, each.sink.view.bytes, each.sink.view.bytes * 2) for each in problems[:-1]
     )
     return max(
-        Strips(apart - _cycles_in_strips(target, problems, cycles, sizes), sizes)
+        Strips(apart - _cycles_in_strips(target, problems, plans, sizes), sizes)
         for sizes in itertools.product(lengths[0], lengths[1])
     )
 
@@ -61,7 +61,7 @@ def _traffic(target: Target, size: float, footprint: float) -> float:
 
 
 def _cycles_in_strips(
-    target: Target, problems: Sequence[Problem], cycles: Sequence[float], sizes: tuple[int, ...]
+    target: Target, problems: Sequence[Problem], plans: Sequence[Plan], sizes: tuple[int, ...]
 ) -> float:
     last = problems[-1].geometry
     counts = [ceil_div(whole, size) for whole, size in zip(last.outputs, sizes, strict=False)]
@@ -81,10 +81,24 @@ def _cycles_in_strips(
     footprint = passed + weights
     if footprint > target.l2_bytes // 2:  # then it competes with the other cores' strips
         footprint *= 2 * max(target.cores, 2)
-    work = sum(whole * share for whole, share in zip(cycles, shares, strict=True))
+    work = sum(map(functools.partial(_box_cycles, target), problems, plans, boxes))
     work += _traffic(target, passed + weights / 2, footprint) + STRIP_CYCLES * len(problems)
     calls_saved = len(problems) * max(target.cores, 2) * costs.CALL_CYCLES
     return costs.with_imbalance(target, work * strips, strips) - calls_saved
+
+
+def _box_cycles(target: Target, problem: Problem, plan: Plan, box: Box) -> float:
+    """A layer's share of its whole cost, and the reading of a halo that others read too."""
+    geometry = problem.geometry
+    outputs = math.prod(
+        round_up(len(span), step) for span, step in zip(box, plan.grain, strict=False)
+    )
+    share = outputs / (geometry.samples * math.prod(geometry.outputs[:2]))
+    reached = math.prod(map(len, _reach(problem, box)))
+    halo = reached / (geometry.samples * math.prod(geometry.inputs[:2])) - share
+    return (
+        plan.cycles * share + max(halo, 0) * problem.source.first.bytes / costs.L3_BYTES_PER_CYCLE
+    )
 
 
 def _boxes(problems: Sequence[Problem], last: Box) -> list[Box]:

@@ -63,6 +63,10 @@ class WinogradPlan(Plan):
         form = f"fused by {self.block}" if self.block else "staged"
         return f"{schemes} {form} {self.product.tile}"
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return tuple(scheme.outputs for scheme in self.inputs.tiling.schemes)
+
     def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
         tile = self.product.tile
         packed = packing.pack(

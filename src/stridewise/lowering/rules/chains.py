@@ -52,9 +52,8 @@ def lower_in_strips(context: Context, chain: Sequence[Node]) -> int:
     problems = [problem_of(context, node, in_place=False) for node in nodes]
     plans = [choose(context, problem.geometry).plan for problem in problems]
     is_readable = problems[0].geometry.is_channels_last or isinstance(plans[0], FirstLayerPlan)
-    cycles = [plan.cycles for plan in plans]
     options = {
-        count: best_strips(context.target, problems[:count], cycles[:count])
+        count: best_strips(context.target, problems[:count], plans[:count])
         for count in range(2, len(nodes) + 1)
     }
     count = max(options, key=options.__getitem__)
