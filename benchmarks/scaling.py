@@ -6,12 +6,17 @@ python -m benchmarks.scaling [NET] [--cores 64]
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import stridewise as sw
 from benchmarks import exports, zoo
 from benchmarks.notation import parse_sizes
 from benchmarks.race import median_seconds
+from stridewise.codegen import default_target
+from stridewise.lowering import compiler
 from stridewise.runtime.peak import measure_flops
 from stridewise.settings import default_threads
 
@@ -22,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("net", nargs="?", default="nnunet3d")
     parser.add_argument("--shape", type=parse_sizes)
-    parser.add_argument("--cores", type=int, default=64, help="hold the task counts against this")
+    parser.add_argument("--cores", type=int, default=64, help="show the task counts for this many")
     options = parser.parse_args()
     net, example = zoo.build(options.net, options.shape)
     path, x, most = exports.onnx_file(net, example), example.numpy(), default_threads()
@@ -38,15 +43,19 @@ def main() -> None:
             f"(the FMA peak: {peaks[count] / peaks[1]:.2f}×)"
         )
 
-    report = models[most].profile(x)
-    heavy = [call for call in report.calls if call.seconds >= HEAVY_SHARE * report.seconds]
-    narrow = [call for call in heavy if call.tasks < options.cores]
-    print(
-        f"\n{len(heavy)} calls take {HEAVY_SHARE:.0%} of the time or more, "
-        f"and {len(narrow)} of them have fewer than {options.cores} tasks."
-    )
-    for call in narrow:
-        print(f"{call.tasks:5} tasks {call.seconds / report.seconds:6.1%}  {call.layers[0]}")
+    print_task_counts(path, options.cores)
+
+
+def print_task_counts(path: Path, cores: int) -> None:
+    """Of the program that a machine with this CPU's caches and so many cores would run."""
+    with mock.patch.object(compiler, "default_target") as target:
+        target.return_value = replace(default_target(), cores=cores)
+        report = sw.compile(path).explain()
+    heavy = [call for call in report.calls if call.flops >= HEAVY_SHARE * report.flops]
+    print(f"\nPlanned for {cores} cores, the calls with {HEAVY_SHARE:.0%} of the FLOPs or more:")
+    for call in heavy:
+        share = call.flops / report.flops
+        print(f"{call.tasks:5} tasks {share:6.1%}  {call.kernel} {call.detail}  {call.layers[0]}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 """Runs one convolution, named in the benchmarks' notation, against PyTorch in float64."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 import numpy as np
 import torch
 
 from benchmarks.notation import Layer
 from harness import assert_close, build, kernels_of, laid_out, noise, run_graph
 from stridewise.graph import Conv, ConvTranspose
-from stridewise.lowering.convolution import choice
 
 WINOGRAD_TOLERANCE = 2e-5
 
@@ -36,20 +32,6 @@ def in_torch(layer, *arrays):
     extra = {"output_padding": layer.output_padding} if layer.transposed else {}
     geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
     return function(x, weight, *bias, groups=layer.groups, **geometry, **extra).numpy()
-
-
-@contextmanager
-def preferring(text):
-    """Has the cheapest plan whose description holds `text` chosen, wherever there is one."""
-
-    def choose(geometry, options, candidates):
-        answers = (candidate(geometry, options) for candidate in candidates)
-        plans = [plan for answer in answers if isinstance(answer, list) for plan in answer]
-        wanted = [plan for plan in plans if text in f"{plan.kernel} {plan.detail}"]
-        return choice.Choice(min(wanted or plans, key=lambda plan: plan.cycles), ())
-
-    with mock.patch.object(choice, "_choose", choose):
-        yield
 
 
 def check_conv(

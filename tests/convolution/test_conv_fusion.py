@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from conv_cases import preferring
 
+from benchmarks.tiles import preferring
 from harness import build, channels_last, check, kernels_of, noise, run_graph
 from stridewise.codegen import default_target
 from stridewise.graph import Concat, Conv, ConvTranspose, Elementwise, GroupNorm, MatMul, Reduce

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from conv_cases import check_conv, preferring, small_integers
+from conv_cases import check_conv, small_integers
 
+from benchmarks.tiles import preferring
 from harness import channels_last, check, kernels_of
 from stridewise.graph import Conv
 

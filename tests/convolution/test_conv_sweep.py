@@ -9,9 +9,10 @@ import random
 from dataclasses import replace
 
 import pytest
-from conv_cases import check_conv, preferring
+from conv_cases import check_conv
 
 from benchmarks.notation import Layer
+from benchmarks.tiles import preferring
 
 CHANNELS = (1, 2, 3, 4, 7, 8, 16, 21, 24, 33, 54, 71)
 LARGEST_SIDE = {1: 70, 2: 20, 3: 9}

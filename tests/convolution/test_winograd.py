@@ -3,8 +3,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from conv_cases import check_conv, preferring
+from conv_cases import check_conv
 
+from benchmarks.tiles import preferring
 from stridewise.kernels.transforms import Scheme, matrices
 from stridewise.lowering.convolution import winograd
 
