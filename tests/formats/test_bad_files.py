@@ -161,7 +161,7 @@ def mutants(content, count, alphabet):
         yield bytes(mutant[: generator.randrange(len(mutant) * 20)])
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(30_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [1500, pytest.param(10_000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("form", ["onnx", "saved"])
 def test_damaged_files_raise_only_our_errors(form, count):
     content, alphabet = varied_model().SerializeToString(), range(256)

@@ -105,7 +105,7 @@ def light_model(path):
 @pytest.mark.parametrize("path", list(map(light_model, LIGHT_MODELS)))
 def test_light_model(path):
     prepared = sw.onnx_backend.prepare(onnx.load(path))
-    ((*_, shape),) = (vars(port).values() for port in prepared.model.inputs)
+    shape = prepared.model.inputs[0].shape
     ramp = (np.arange(np.prod(shape)).reshape(shape) / np.prod(shape)).astype(np.float32)
     expected = array(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb")))
     np.testing.assert_allclose(prepared.run(ramp)[0], expected, rtol=2e-3, atol=1e-7)

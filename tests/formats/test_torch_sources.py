@@ -81,6 +81,14 @@ class Auxiliary(nn.Module):
         return x * 2 if self.training else x
 
 
+class Frozen(nn.BatchNorm2d):
+    @torch.no_grad()
+    def forward(self, x):
+        return nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, training=self.training
+        )
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -92,7 +100,13 @@ class Counter(nn.Module):
 
 @pytest.mark.parametrize(
     "net",
-    [nn.BatchNorm2d(3), nn.Dropout(), nn.InstanceNorm2d(3, track_running_stats=True), Auxiliary()],
+    [
+        nn.BatchNorm2d(3),
+        nn.Dropout(),
+        nn.InstanceNorm2d(3, track_running_stats=True),
+        Auxiliary(),
+        Frozen(3),
+    ],
 )
 def test_training_mode_is_refused_where_it_matters(net):
     with pytest.raises(sw.UnsupportedError, match=r"eval\(\)"):
@@ -114,6 +128,19 @@ def test_unsupported_operators_are_listed_together():
     net = Function(lambda x: x.cumprod(1).cumprod(2).relu().sort().values)
     with pytest.raises(sw.UnsupportedError, match=r"2 operators.*cumprod \(.* and 1 more\), sort"):
         formats.read(net, X)
+
+
+def test_squeezing_everything_beside_a_free_batch():
+    net = Function(lambda x: x.mean((2, 3), keepdim=True).squeeze())
+    for batch in (1, 2):
+        agrees(
+            prepared(net, X.repeat(batch, 1, 1, 1), dynamic=True), net, torch.randn(batch, 3, 4, 4)
+        )
+
+
+def test_a_branch_on_data_is_refused():
+    with pytest.raises(sw.UnsupportedError, match="tensor's contents"):
+        formats.read(Function(lambda x: x * 2 if x.sum() > 0 else x), X)
 
 
 def test_a_branch_on_a_free_size_is_guarded():

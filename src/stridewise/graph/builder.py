@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from stridewise.dtypes import ITEM_BYTES, Array
+from stridewise.dtypes import FLOATS, ITEM_BYTES, Array
 from stridewise.errors import Error, ModelError, ResourceError, UnsupportedError
 from stridewise.graph.convolution import Conv, ConvTranspose
 from stridewise.graph.core import FREE, Graph, Node, Operator, Shape, Value
@@ -101,6 +101,8 @@ class Builder:
         for name, value in late.items():
             if not is_small(value):
                 raise UnsupportedError(f"its {name} is a tensor of {spelled(value.shape)}")
+            takes_floats = "float" in str(op.__dataclass_fields__[name].type)
+            require(takes_floats or value.dtype not in FLOATS, f"its {name} must be integers")
             if value.data is None:
                 unbound[name] = value
                 continue

@@ -26,7 +26,7 @@ def load(archive: BinaryIO, is_script: bool) -> nn.Module | ExportedProgram:
     with explaining(ModelError, "PyTorch cannot read it"):
         if not is_script:
             return torch.export.load(archive)
-        module: nn.Module = torch.jit.load(archive, "cpu")  # type: ignore[no-untyped-call]
+        module: nn.Module = torch.jit.load(archive, "cpu")
         return module
 
 
@@ -68,8 +68,12 @@ def _in_eval_mode(training: list[nn.Module]) -> Iterator[None]:
             part.training = True
 
 
-class _KeepingSizesFree(TorchFunctionMode):
-    """Tracing `max_pool1d` fixes its input's length, but its form with indices does not."""
+class _MindingFreeSizes(TorchFunctionMode):
+    """Mends two places where tracing treats a free size otherwise than a user expects.
+
+    `max_pool1d` fixes its input's length, but its form with indices does not. And `squeeze` takes a
+    free size to be more than 1, even where the example's is 1.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -77,13 +81,22 @@ class _KeepingSizesFree(TorchFunctionMode):
         if func in (torch.max_pool1d, nn.functional.max_pool1d):
             options = {k: v for k, v in (kwargs or {}).items() if k != "return_indices"}
             return nn.functional.max_pool1d_with_indices(*args, **options)[0]
+        if func in (torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_):
+            _fix_squeezed_sizes(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+
+def _fix_squeezed_sizes(input: torch.Tensor, *axes: Any, **named: Any) -> None:
+    chosen = pytree.tree_leaves((axes, named)) or range(input.ndim)
+    for size in (input.shape[axis] for axis in chosen if input.ndim):
+        if isinstance(size, torch.SymInt) and size.node.hint == 1:
+            torch._check(size == 1)
 
 
 def _read_module(module: nn.Module, examples: tuple[Any, ...], dynamic: bool) -> Imported:
     # A tensor that is passed twice must still be traced as two inputs.
     examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, examples)
-    free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    free = torch.export.ShapesCollection()
     for x in pytree.tree_leaves(examples):
         if isinstance(x, torch.Tensor):
             free[x] = dict.fromkeys(free_axes(x), Dim.AUTO)
@@ -91,7 +104,7 @@ def _read_module(module: nn.Module, examples: tuple[Any, ...], dynamic: bool) ->
     with (
         explaining(ModelError, "torch.export cannot trace the module on this example"),
         settings.patch(backed_size_oblivious=dynamic),  # or else a size of 1 could not be free
-        _KeepingSizesFree() if dynamic else nullcontext(),
+        _MindingFreeSizes() if dynamic else nullcontext(),
     ):
         program = torch.export.export(module, examples, dynamic_shapes=free if dynamic else None)
     return read_program(program, just_traced=True)

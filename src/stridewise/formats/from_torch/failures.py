@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stridewise.errors import Error
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from stridewise.errors import Error, UnsupportedError
 
 
 @contextmanager
@@ -13,6 +15,11 @@ def explaining(kind: type[Error], what: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except GuardOnDataDependentSymNode as error:
+        raise UnsupportedError(
+            "a branch or a shape in the module hangs on a tensor's contents. "
+            "Move that step out of the module."
+        ) from error
     except Exception as error:
         cause = "".join(filter(str.isprintable, str(error).strip().partition("\n")[0][:400]))
         raise kind(f"{what}: {type(error).__name__}: {cause}") from error

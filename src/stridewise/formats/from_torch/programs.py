@@ -79,12 +79,14 @@ def _decompositions(unknown: set[Any]) -> dict[Any, Any]:
 def _decomposed(program: ExportedProgram, recipes: dict[Any, Any]) -> ExportedProgram:
     """Without in-place operators, and those that have a recipe. It is as slow as tracing."""
     with explaining(UnsupportedError, "PyTorch cannot rewrite the traced graph"):
-        return program.run_decompositions(recipes)
+        decomposed: ExportedProgram = program.run_decompositions(recipes)
+    return decomposed
 
 
 def _refuse_training(program: ExportedProgram) -> None:
     refusals = Refusals()
-    for node in program.graph.nodes:
+    bodies = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+    for node in (node for body in bodies for node in body.graph.nodes):
         a = named_arguments(node)
         updates = a.get("running_mean") is not None and (
             a.get("training") or a.get("use_input_stats")

@@ -69,15 +69,12 @@ def unflatten(c: Call, x: Value, dim: int, sizes: Sizes) -> Value:
 
 @converts("squeeze")
 def squeeze(c: Call, x: Value, dim: int | Sequence[int] | None = None) -> Value:
-    before = c.node.all_input_nodes[0].meta["val"].shape
+    traced = c.node.all_input_nodes[0].meta["val"].shape
+    example = [size if isinstance(size, int) else size.node.hint for size in traced]
     axes = range(x.rank) if dim is None or not x.rank else [dim] if isinstance(dim, int) else dim
-    ones = [axis for axis in axes if str(before[axis]) == "1"]
-    if len(ones) < x.rank - c.traced.ndim:  # a free size was 1 in the example
-        ones = [
-            a
-            for a in axes
-            if a in ones or (getattr(before[a], "node", None) and before[a].node.hint == 1)
-        ]
+    ones = [axis for axis in axes if example[axis] == 1]
+    if len(ones) > x.rank - c.traced.ndim:  # the trace kept the free ones
+        ones = [axis for axis in ones if isinstance(traced[axis], int)]
     return c.squeeze(x, *ones)
 
 
