@@ -264,5 +264,5 @@ def _like(result: torch.Tensor, inputs: torch.Tensor, device: Any) -> torch.Tens
     are_floats = result.is_floating_point() and inputs.is_floating_point()
     result = result.to(device, inputs.dtype if are_floats else result.dtype)
     if isinstance(inputs, MetaTensor):
-        return MetaTensor(result).copy_meta_from(inputs)
+        result = MetaTensor(result).copy_meta_from(inputs)
     return result

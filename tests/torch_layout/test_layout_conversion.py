@@ -217,7 +217,9 @@ def test_a_detour_must_pay_for_both_its_copies(copy_seconds, middle):
 
 
 def test_a_tiny_gain_is_not_worth_a_change():
-    assert verdict({"original": 1.0, "mixed": 0.99}) == ("original", "mixed gains less than 2%")
+    assert verdict({"original": 1.0, "other": 0.99}) == ("original", "other gains less than 2%")
+    times = {"original": 1.2, "other": 1.0, "mixed": 0.97}
+    assert verdict(times) == ("other", "mixed gains less than 5%")
 
 
 CONV, X = nn.Conv2d(2, 2, 1), torch.ones(1, 2, 3, 3)

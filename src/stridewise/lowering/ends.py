@@ -21,7 +21,7 @@ SPATIAL_AXES = {0: (), 1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 An image's rows are the depth, because that is the axis along which kernels keep a rolling window.
 """
 
-IMAGE_CHANNELS = 4
+IMAGE_CHANNELS = 8
 """A tensor with no more channels than this is read as it lies, and never converted first."""
 
 SCATTERED_CHANNELS = 8
@@ -115,8 +115,8 @@ def output_of(
 ) -> Output:
     """Place the result of a kernel that prefers channels-last, and can write any layout.
 
-    With `in_place`, the result may take the memory of an operand that nothing needs later. Planes are
-    written quickly only by a kernel that `writes_runs` of neighbouring pixels.
+    With `in_place`, the result may take the memory of an operand that nothing needs later. Planes
+    are written quickly only by a kernel that `writes_runs` of neighbouring pixels.
     """
     op, result = as_fused(node.op), node.output
     operands = op.split(node.inputs)[2]

@@ -51,7 +51,8 @@ def accelerated(
             _open_blocks[:] = [each for each in _open_blocks if each is not options]
             current = nnUNetPredictor.__init__
             # If somebody has wrapped ours meanwhile, it stays inside theirs, and does nothing.
-            if not _open_blocks and getattr(current, "is_converting", None) is current:
+            is_ours = getattr(current, "is_converting", None) is current
+            if is_ours and not _open_blocks:
                 nnUNetPredictor.__init__ = current.__wrapped__
 
 
@@ -62,9 +63,10 @@ def _converting(original: Callable[..., None]) -> Callable[..., None]:
         if innermost and not isinstance(self, Predictor):
             call = inspect.signature(original).bind(self, *arguments, **named)
             call.apply_defaults()
-            if _is_convertible(type(self), call.arguments["device"]):
-                self.__class__ = _accelerated_class(type(self))
-                Predictor.__init__(**(call.arguments | {"device": CPU}), **innermost[0])
+            kind: type = type(self)
+            if _is_convertible(kind, call.arguments["device"]):
+                self.__class__, call.arguments["device"] = _accelerated_class(kind), CPU
+                Predictor.__init__(**call.arguments, **innermost[0])
                 return
         original(self, *arguments, **named)
 

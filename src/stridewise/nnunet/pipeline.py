@@ -124,16 +124,16 @@ def check_previous_stage(recipe: Recipe, given: Path | None) -> None:
         raise InputError("This model is not a cascade. Leave out --previous-stage.")
 
 
-def _upright(properties: Properties) -> tuple[list[int], list[int]]:
+def _upright(properties: Properties) -> tuple[list[int], tuple[int, ...]]:
     """The transposition, and the flips after it, that make the axes run down, back and right."""
     if nibabel := properties.get("nibabel_stuff"):
         to_ras = nibabel.get("reoriented_affine", nibabel["original_affine"])[:3, :3]
     elif len(direction := properties.get("sitk_stuff", {}).get("direction", ())) == 9:
         to_ras = np.reshape(direction, (3, 3)) * [[-1], [-1], [1]]
     else:
-        return [0, 1, 2], []
+        return [0, 1, 2], ()
     to_ipr = to_ras[::-1, ::-1] * [[-1], [-1], [1]]  # the readers reverse a file's axes
     axes = abs(to_ipr / np.linalg.norm(to_ipr, axis=0)).argmax(axis=1).tolist()
     if len(set(axes)) < 3:  # tilted by exactly 45 degrees
-        return [0, 1, 2], []
-    return axes, [place for place, axis in enumerate(axes) if to_ipr[place, axis] < 0]
+        return [0, 1, 2], ()
+    return axes, tuple(place for place, axis in enumerate(axes) if to_ipr[place, axis] < 0)

@@ -17,7 +17,7 @@ class Clock:
     def mark(self) -> Any:
         """The moment when the work queued so far is done. On CUDA it does not wait for that."""
         if self.device.type == "cuda":
-            event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self.device))
             return event
         return time.perf_counter()

@@ -33,7 +33,7 @@ class DepthwiseForward:
     def __call__(self, image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._suits_kernel(image, weight):
             operands = (each if each is None else each.to(self.dtype) for each in (weight, bias))
-            out: Tensor = _Kernel.apply(image.to(self.dtype), *operands, self)  # type: ignore[no-untyped-call]
+            out: Tensor = _Kernel.apply(image.to(self.dtype), *operands, self)
             return out
         out = self.in_pytorch(image, weight, bias)
         is_batch = out.ndim == weight.ndim

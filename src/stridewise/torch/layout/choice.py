@@ -23,7 +23,7 @@ class Choice:
     chosen: str
     reason: str
     seconds: dict[str, float]
-    """The median time of each candidate that was raced."""
+    """For each candidate that was raced, the lower quartile of its times."""
     rejected: dict[str, str]
     """Why the others were not."""
     layers: list[LayerChoice]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,15 @@ class Filter:
 
     tensors: tuple[Tensor, ...]
     users: tuple[nn.Module, ...]
+    _data: dict[bool, Tensor] = field(default_factory=dict)
+    """By layout. Allocating it anew for each trial would slow down the run that follows."""
 
     def arrange(self, channels_last: bool) -> None:
         first = self.tensors[0]
         with torch.inference_mode(first.is_inference()):
-            data = restrided(first.data, channels_last)
+            if channels_last not in self._data:
+                self._data[channels_last] = restrided(first.data, channels_last)
+            data = self._data[channels_last]
             for tensor in self.tensors:
                 tensor.data = data  # the object stays, and so do its ties and its optimiser
                 if tensor.grad is not None and is_image(tensor.grad):

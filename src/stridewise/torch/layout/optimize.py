@@ -23,8 +23,8 @@ from stridewise.torch.layout.timing import Bench, Segment
 from stridewise.torch.strides import is_image, restrided
 
 ORIGINAL, CONTIGUOUS, LAST, MIXED = "original", "contiguous", "channels-last", "mixed"
-MARGIN = 0.02
-"""What a candidate must gain over each simpler one."""
+MARGIN, MIXED_MARGIN = 0.02, 0.05
+"""What a candidate must gain over a simpler one. A mixture, fitted to noisy times, needs more."""
 
 _choices: WeakKeyDictionary[nn.Module, Choice] = WeakKeyDictionary()
 
@@ -180,6 +180,10 @@ class _Search:
 def verdict(times: dict[str, float]) -> tuple[str, str]:
     """The first candidate that is within the margin of the fastest, and the reason."""
     fastest = min(times, key=times.__getitem__)
+    pure = {name: seconds for name, seconds in times.items() if name != MIXED}
+    if fastest == MIXED and min(pure.values()) <= (1 + MIXED_MARGIN) * times[MIXED]:
+        chosen = verdict(pure)[0] if len(pure) > 1 else next(iter(pure))
+        return chosen, f"{MIXED} gains less than {MIXED_MARGIN:.0%}"
     chosen = next(name for name in times if times[name] <= (1 + MARGIN) * times[fastest])
     if chosen != fastest:
         return chosen, f"{fastest} gains less than {MARGIN:.0%}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,8 +19,8 @@ from stridewise.torch.strides import is_channels_last
 
 _TURN_SECONDS = 0.05
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
-_HOPELESS = 1.25
-"""A plan whose best run takes this much longer than the leader's median is not timed again."""
+_HOPELESS = 1.3
+"""A plan whose best run takes this much longer than the leader's typical one is not timed again."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Bench:
         return [min(same, key=lambda each: each.seconds) for same in zip(*runs, strict=True)]
 
     def race(self, plans: Mapping[str, Plan], seconds: float) -> dict[str, float]:
-        """Each plan's median time. They take turns, so that a busy moment hurts them alike."""
+        """Each plan's typical time. They take turns, so that a busy moment hurts them alike."""
         laps: dict[str, list[float]] = {name: [] for name in plans}
         running = list(plans)
         for finished, _ in enumerate(self._turn(_MIN_ROUNDS, seconds), start=1):
@@ -69,12 +68,12 @@ class Bench:
                     turn = [self.run()[0] for _ in self._turn(1, _TURN_SECONDS)]
                 laps[name] += turn[1:] or turn  # the first finds the weights out of cache
             if finished >= 2:
-                lead = min(statistics.median(laps[name]) for name in running)
+                lead = min(_typical(laps[name]) for name in running)
                 running = [name for name in running if min(laps[name]) <= _HOPELESS * lead]
                 if len(running) == 1 or finished == _MAX_ROUNDS:
                     break
             running.reverse()
-        return {name: statistics.median(times) for name, times in laps.items()}
+        return {name: _typical(times) for name, times in laps.items()}
 
     def _turn(self, at_least: int, seconds: float) -> Iterator[None]:
         start, count = self.clock.mark(), 0
@@ -103,3 +102,8 @@ class Bench:
             )
             for (conv, shape, strides, dtype), span in zip(calls, spans, strict=True)
         ]
+
+
+def _typical(laps: list[float]) -> float:
+    """The lower quartile, because a disturbance only ever adds time."""
+    return sorted(laps)[len(laps) // 4]
