@@ -7,6 +7,7 @@ python -m benchmarks.layers --engines stridewise,torch,torch-native   # contiguo
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 
 import torch
@@ -15,9 +16,11 @@ from torch import nn
 from benchmarks import zoo
 from benchmarks.layer import layer_problem
 from benchmarks.notation import Layer
-from benchmarks.race import race, race_parser
+from benchmarks.race import Result, race, race_parser
 from benchmarks.table import exit_status, tabulate
 
+PACE = {"turn": 0.02, "pause": 0.015}
+CLOSE_RACE, CLOSE_ROUNDS = 1.1, 20
 NETS = [*zoo.REFERENCE, "torchvision:squeezenet1_1", "torchvision:r2plus1d_18"]
 AWKWARD = [
     "8x32x256x512 g32 k5 p4 d2",
@@ -56,17 +59,21 @@ def all_layers() -> list[Layer]:
     return list(dict.fromkeys([*map(Layer.parse, AWKWARD), *real]))
 
 
+def race_layer(layer: Layer, options: argparse.Namespace) -> Result:
+    """A quick race cannot settle a close one, so that is run again at length, and counts instead."""
+    entry = (str(layer), layer_problem(layer, options), options.engines)
+    result = race(*entry, options.rounds, **PACE)
+    is_close = result.speed_up is not None and result.speed_up < CLOSE_RACE
+    return race(*entry, CLOSE_ROUNDS, **PACE) if is_close else result
+
+
 def main() -> int:
     engines = ["stridewise-cl", "torch", "torch-cl", "torch-native"]
     parser = race_parser(__doc__, engines, rounds=2)
     parser.add_argument("--slice", default=":", metavar="START:STOP", help="race only these")
     options = parser.parse_args()
     layers = all_layers()[slice(*(int(end) if end else None for end in options.slice.split(":")))]
-    pace = {"turn": 0.03, "pause": 0.02}
-    results = (
-        race(str(layer), layer_problem(layer, options), options.engines, options.rounds, **pace)
-        for layer in layers
-    )
+    results = (race_layer(layer, options) for layer in layers)
     finished = tabulate(results, options, max(len(str(layer)) for layer in layers))
     print(f"\nThe five worst of {len(finished)}:")
     for result in sorted(finished, key=lambda result: result.speed_up or 0)[:5]:

@@ -29,6 +29,7 @@ SMALL_BLOCK_PIXELS = 48
 GATHER_CYCLES, COPY_CYCLES = 5, 1.5
 """For a tap of a pixel, and for each of its vectors."""
 PRICE_OF_MORE_TASKS = 1.005
+WIDE_PADDING_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ def direct(geometry: Geometry, options: Options) -> list[Plan] | Declined:
     if geometry.readable_as == tile.operand_dtype:
         exact = tiles.best_tile(target, rows, vectors, depth, paired=paired, divides=True)
         feeds.append((Feeding.IN_PLACE, tile if geometry.may_overread else exact))
+    if geometry.live_share(2) < WIDE_PADDING_SHARE:  # tiles that line up with it skip more of it
+        row = geometry.outputs[2]
+        aligned = tiles.best_tile(target, row, vectors, depth, paired=paired, divides=True)
+        feeds.append((Feeding.GATHERED, aligned))
     plans = [plan for feeding, shape in feeds for plan in _plans(geometry, target, feeding, shape)]
     affordable = min(plan.cycles for plan, _ in plans) * PRICE_OF_MORE_TASKS
     cheap = ((plan, tasks) for plan, tasks in plans if plan.cycles <= affordable)
@@ -119,7 +124,7 @@ def _plans(
     vectors = ceil_div(geometry.out_channels, lanes)
     panels, depth = ceil_div(vectors, tile.columns), geometry.channels * geometry.taps
     taps, channels = _depth_block(geometry, target, tile)
-    live = math.prod(geometry.live_share(axis) for axis in range(2))
+    live = geometry.live_share(0) * geometry.live_share(1) * geometry.live_share(2, tile.rows)
     finishing = 1 + costs.formula_cycles(geometry.epilogue)
     arithmetic = copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
     staging = copies * rows * geometry.taps * _staging_cycles(geometry, target, feeding)

@@ -70,13 +70,17 @@ class Geometry(NamedTuple):
     def pixels(self) -> int:
         return self.samples * math.prod(self.outputs)
 
-    def live_share(self, axis: int) -> float:
-        """Of the taps along an axis, the part that is not padding."""
+    def live_share(self, axis: int, run: int = 1) -> float:
+        """Of the taps along an axis, the part that is not padding for a whole run of outputs."""
         kernel, stride, dilation, pad = (each[axis] for each in self.window)
         outputs, live = self.outputs[axis], 0
         for offset in range(-pad, kernel * dilation - pad, dilation):
+            first = max(0, ceil_div(-offset, stride))
             stop = min(outputs, ceil_div(self.inputs[axis] - offset, stride))
-            live += max(0, stop - max(0, ceil_div(-offset, stride)))
+            if first < stop:
+                is_aligned = outputs % run == 0
+                edges = first % run + -stop % run if is_aligned else run - 1
+                live += min(outputs, stop - first + edges)
         return live / (outputs * kernel)
 
     def size_class(self) -> Geometry:

@@ -41,6 +41,8 @@ BLOCK_TILES = (6, 12, 24, 48)
 INPUT_CYCLES, OUTPUT_CYCLES = 1.3, 0.8
 """For a vector of one point, and for each axis that is transformed."""
 LOCATING_CYCLES = 80
+L3_SHARE = 0.1
+"""What weights can count on, beside the activations and a server's other tenants."""
 PACKING_CYCLES = 0.4
 """For each byte, where weights are packed on every call."""
 
@@ -279,19 +281,18 @@ class _Estimate:
         slots = max(self._slot_bytes(block))
         footprint = slots + self.band_bytes
         missing = min(1, max(0, footprint / target.l2_bytes - 0.7) / 0.8)
-        speed = (
-            costs.L3_BYTES_PER_CYCLE
-            if self.band_bytes <= target.l3_bytes // 2
-            else costs.MEMORY_BYTES_PER_CYCLE
-        )
         first = self.weight_bytes / costs.MEMORY_BYTES_PER_CYCLE
-        again = self.weight_bytes * missing / speed
+        hits = self.weight_bytes / costs.L3_BYTES_PER_CYCLE
+        kept = min(1, L3_SHARE * target.l3_bytes / self.band_bytes)
+        again = missing * (kept * hits + (1 - kept) * first)
         each = arithmetic / blocks
         starters = min(blocks, max(target.cores, 2) if self.bands == 1 else 1)
         product = starters * costs.overlapped(each, first) + (blocks - starters) * costs.overlapped(
             each, again
         )
         spilled = min(1, max(0, (slots + self.band_bytes / 3) / target.l2_bytes - 0.7) / 1.5)
+        # Slots that are larger than L2 by themselves are also fetched for writing, and evicted.
+        spilled += 2 * max(0, 1 - target.l2_bytes / slots)
         spill = spilled * self.bands * sum(self._slot_bytes(self.count)) / costs.L3_BYTES_PER_CYCLE
         return costs.with_imbalance(
             target, product + spill + self._transform_cycles(), blocks * self.bands
