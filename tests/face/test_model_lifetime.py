@@ -1,11 +1,7 @@
-"""Saving, pickling, caching, releasing, cancelling and forking."""
+"""Saving, pickling, caching, releasing and cancelling."""
 
 import gc
-import multiprocessing
-import os
 import pickle
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -13,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import assert_close, conv_model, conv_reference, parse
+from processes import on_linux, python
 
 import stridewise as sw
 from harness import noise
@@ -21,8 +18,6 @@ from stridewise.codegen import host_targets
 
 X = noise(1, 5, 9, 11)
 WIDE = 6000  # enough channels for the cache to keep the weights
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or forks")
 
 
 @pytest.fixture
@@ -35,13 +30,6 @@ def own_cache(tmp_path, monkeypatch):
 def wide_file(tmp_path):
     onnx.save(conv_model(width=WIDE), tmp_path / "net.onnx")
     return tmp_path / "net.onnx"
-
-
-def python(script, *arguments, **environment):
-    command = [sys.executable, "-c", "if True:" + script, *arguments]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def run_in_new_process(path, **environment):
@@ -60,7 +48,7 @@ def run_in_new_process(path, **environment):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    modules = python("\n import sys, stridewise; print(*sys.modules)").stdout.split()
+    modules = python("import sys, stridewise; print(*sys.modules)").stdout.split()
     assert not {"llvmlite", "ml_dtypes", "numpy", "onnx", "torch"} & set(modules)
 
 
@@ -167,31 +155,3 @@ def test_a_failure_in_a_plan_stops_a_running_model_which_stays_usable():
         plan.run(plan.Step(infer, lambda cancel: cancel.wait(0.1) / 0, concurrent=True))
     assert outcomes == [sw.Cancelled]
     assert_close(model(large[..., :8, :8]), large[..., :8, :8])
-
-
-@on_linux
-def test_a_forked_child_runs_old_and_new_shapes():
-    model, x = sw.compile(conv_model("n, 5, h, w"), threads=2), noise(2, 5, 200, 200)
-    expected = model(x)
-
-    def child():
-        np.testing.assert_array_equal(model(x), expected)
-        assert_close(model(X), conv_reference(X))
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
-
-
-@on_linux
-def test_a_process_confined_to_one_core_uses_one_thread(monkeypatch):
-    monkeypatch.delenv("STRIDEWISE_THREADS", raising=False)
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
-        model = sw.compile(conv_model())
-        assert_close(model(X), conv_reference(X))
-    finally:
-        os.sched_setaffinity(0, allowed)
-    assert model.threads == 1

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,6 +84,15 @@ def test_each_task_runs_once_and_calls_keep_their_order(threads):
     executor = Executor(threads)
     for _ in range(10):
         check_tickets(executor)
+
+
+def test_helpers_that_get_no_core_hold_nothing_up():
+    late = []
+    helpers = SimpleNamespace(offer=lambda work, _: late.append(work), dismiss=lambda: None)
+    tickets = Tickets([1, 500, 63])
+    tickets.run(Executor(64, helpers))
+    late[0](1)
+    assert (tickets.cells[:, 0] == 1).all()
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
@@ -36,9 +37,10 @@ class Pool:
         self._jobs: SimpleQueue[tuple[Callable[[int], None], int]] = SimpleQueue()
         self._lock = threading.Lock()
         self._size = 0
+        self._is_full = False
 
     def offer(self, work: Callable[[int], None], helpers: int) -> None:
-        if self._size < helpers:
+        if self._size < helpers and not self._is_full:
             self._grow(helpers)
         for number in range(1, min(helpers, self._size) + 1):
             self._jobs.put((work, number))
@@ -48,10 +50,15 @@ class Pool:
 
     def _grow(self, size: int) -> None:
         with self._lock:
-            while self._size < size:
-                name = f"stridewise-{self._size + 1}"
-                threading.Thread(target=self._serve, name=name, daemon=True).start()
-                self._size += 1
+            try:
+                while self._size < size and not self._is_full:
+                    name = f"stridewise-{self._size + 1}"
+                    threading.Thread(target=self._serve, name=name, daemon=True).start()
+                    self._size += 1
+            except RuntimeError as refusal:  # as under a container's limit on processes
+                self._is_full = True
+                message = f"Stridewise could start only {self._size} of {size} helper threads"
+                warnings.warn(f"{message} ({refusal}).", RuntimeWarning, stacklevel=2)
 
     def _serve(self) -> None:
         while True:
