@@ -60,7 +60,7 @@ def all_layers() -> list[Layer]:
 
 
 def race_layer(layer: Layer, options: argparse.Namespace) -> Result:
-    """A quick race cannot settle a close one, so that is run again at length, and counts instead."""
+    """A quick race cannot settle a close one, so a long one takes its place."""
     entry = (str(layer), layer_problem(layer, options), options.engines)
     result = race(*entry, options.rounds, **PACE)
     is_close = result.speed_up is not None and result.speed_up < CLOSE_RACE

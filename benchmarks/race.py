@@ -63,14 +63,16 @@ def median_seconds(
 
 
 def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: float) -> Result:
-    result, expected = Result(name), pytorch(problem)()
+    """With no rounds, the one run that is checked is timed. That suits runs that take minutes."""
+    result, reference = Result(name), _timed(pytorch(problem))
     runs: dict[str, Run] = {}
     torch.compiler.reset()  # or it would stop compiling after eight nets of one class
     for engine in engines:
         ours = engine.startswith("stridewise")
         try:
             run = ENGINES[engine](problem)
-            error = result.errors[engine] = relative_error(run(), expected)
+            output, seconds = reference if engine == "torch" else _timed(run)
+            error = result.errors[engine] = relative_error(output, reference[0])
         except Unavailable as reason:
             result.absent[engine] = str(reason)
             continue
@@ -82,12 +84,18 @@ def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: f
             if ours or not error <= TOLERANCE["bfloat16"]:
                 continue
             del result.absent[engine]  # a peer that is only a little off keeps its place
-        runs[engine] = run
+        runs[engine], result.seconds[engine] = run, seconds
         if ours and not result.flops:
             report = problem.model.explain(problem.example.numpy())
             result.flops = sum(call.flops for call in report.calls)
-    result.seconds = median_seconds(runs, rounds, **pace)
+    if rounds:
+        result.seconds = median_seconds(runs, rounds, **pace)
     return result
+
+
+def _timed(run: Run) -> tuple[np.ndarray, float]:
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
 
 
 def race_parser(description: str, engines: list[str], rounds: int = 5) -> argparse.ArgumentParser:
@@ -110,6 +118,6 @@ def race_parser(description: str, engines: list[str], rounds: int = 5) -> argpar
     parser.add_argument("--threads", type=int, default=settings.default_threads())
     parser.add_argument("--precision", choices=TOLERANCE, default="float32")
     parser.add_argument("--no-winograd", dest="winograd", action="store_false")
-    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--rounds", type=int, default=rounds, help="0 times one run of each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser

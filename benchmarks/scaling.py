@@ -1,4 +1,4 @@
-"""How a net's speed grows with threads, and whether its calls have tasks enough for many more.
+"""How a net's speed follows threads and voxels, and whether it has tasks enough for many cores.
 
 python -m benchmarks.scaling [NET] [--cores 64]
 """
@@ -11,9 +11,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 import stridewise as sw
 from benchmarks import exports, zoo
-from benchmarks.notation import parse_sizes
+from benchmarks.notation import format_sizes, parse_sizes
 from benchmarks.race import median_seconds
 from stridewise.codegen import default_target
 from stridewise.lowering import compiler
@@ -28,13 +30,15 @@ def main() -> None:
     parser.add_argument("net", nargs="?", default="nnunet3d")
     parser.add_argument("--shape", type=parse_sizes)
     parser.add_argument("--cores", type=int, default=64, help="show the task counts for this many")
+    parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
     net, example = zoo.build(options.net, options.shape)
     path, x, most = exports.onnx_file(net, example), example.numpy(), default_threads()
 
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
     models = {count: sw.compile(path, threads=count) for count in counts}
-    times = median_seconds({str(count): partial(models[count], x) for count in counts}, rounds=5)
+    runs = {str(count): partial(models[count], x) for count in counts}
+    times = median_seconds(runs, options.rounds)
     peaks = {count: measure_flops(count) for count in counts}
     for count in counts:
         seconds = times[str(count)]
@@ -43,7 +47,19 @@ def main() -> None:
             f"(the FMA peak: {peaks[count] / peaks[1]:.2f}×)"
         )
 
+    print_growth(path, x, options.net, options.rounds // 2)
     print_task_counts(path, options.cores)
+
+
+def print_growth(path: Path, x: np.ndarray, name: str, rounds: int) -> None:
+    net, larger = zoo.build(name, (*x.shape[:2], *(2 * size for size in x.shape[2:])))
+    runs = {
+        "usual": partial(sw.compile(path), x),
+        "larger": partial(sw.compile(exports.onnx_file(net, larger)), larger.numpy()),
+    }
+    times = median_seconds(runs, rounds, turn=1)
+    ratio = times["larger"] / larger.numel() / (times["usual"] / x.size)
+    print(f"On {format_sizes(larger.shape)}, a voxel takes {ratio:.2f} times as long.")
 
 
 def print_task_counts(path: Path, cores: int) -> None:
