@@ -34,7 +34,7 @@ def bare_signature(function):
 
 
 def public_callables():
-    homes = {"": sw, "ops.": sw.ops, "plan.": sw.plan}
+    homes = {"": sw, "ops.": sw.ops, "plan.": sw.plan, "torch.": sw.torch}
     for prefix, home in homes.items():
         for name in home.__all__:
             member = getattr(home, name)
@@ -59,12 +59,3 @@ def test_everything_public_is_documented():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_example_of_a_plan_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/plans.md").read_text(), re.DOTALL)
-    results = {}
-    namespace = {"paths": "abc", "read": str.upper, "write": results.__setitem__}
-    namespace["model"] = type("Echo", (), {"run": staticmethod(lambda inputs, cancel: inputs)})
-    exec(example[1], namespace)
-    assert results == {path: {"x": path.upper()} for path in "abc"}

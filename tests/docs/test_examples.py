@@ -1,0 +1,156 @@
+"""Runs each page's Python examples and `stridewise` commands, in order, in an empty folder.
+
+A page's stage makes tiny versions of the files, and gives the variables, that it takes for granted.
+"""
+
+import re
+import shlex
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import distributed
+import nibabel
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stridewise as sw
+from benchmarks import exports, nnunet_folders
+from harness import noise
+from stridewise import cli, codegen
+from stridewise.kernels import tasks
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SMALLER = {"20_000_000": "2_000"}
+
+
+def examples(page):
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.S | re.M):
+        if language == "python":
+            yield "python", code
+        else:
+            yield from (("sh", line) for line in re.findall(r"^stridewise (.*)", code, re.M))
+
+
+def write_scan(path):
+    Path(path).parent.mkdir(exist_ok=True)
+    nibabel.Nifti1Image(noise(20, 18, 16), np.eye(4)).to_filename(path)
+
+
+def exist(*paths):
+    assert [path for path in paths if not Path(path).exists()] == []
+
+
+@contextmanager
+def readme(names):
+    names["x"] = noise(1, 3, 8, 8)
+    np.save("input.npy", names["x"])
+    exports.write_onnx(nn.Conv2d(3, 4, 3), torch.from_numpy(names["x"]), Path("net.onnx"))
+    yield
+    np.testing.assert_array_equal(np.load("output.npy"), names["y"])
+    np.testing.assert_array_equal(sw.load("net.safetensors")(names["x"]), names["y"])
+
+
+@contextmanager
+def command_line(names):
+    exports.write_onnx(nn.Conv2d(3, 4, 3), torch.zeros(1, 3, 8, 8), Path("net.onnx"), free=True)
+    yield
+
+
+@contextmanager
+def architecture(names):
+    names |= vars(codegen) | vars(tasks) | {"dataclass": dataclass, "__name__": __name__}
+    yield
+    assert names["Double"](24).channels == 24
+
+
+@contextmanager
+def memory_formats(names):
+    yield
+    assert sw.torch.audit_layout(names["net"], names["example"]).breaks
+
+
+@contextmanager
+def nnunet(names):
+    nnunet_folders.write_results(
+        Path("results"), patch=(8, 12, 16), spacing=(2.0, 1.5, 1.5), widths=(4, 8), classes=6,
+        convolutions=1,
+    )  # fmt: skip
+    write_scan("images/liver_0000.nii.gz")
+    names |= {"net": nn.Conv3d(1, 3, 1), "batch": torch.randn(1, 1, 40, 32, 32)}
+    # It would download its weights. tests/nnunet runs it on a model that is made there.
+    api = pytest.importorskip("totalsegmentator.python_api")
+    with mock.patch.object(api, "totalsegmentator", autospec=True):
+        yield
+    exist("labels/liver.nii.gz")
+    assert names["labels"].shape == (1, 1, 40, 32, 32)
+
+
+@contextmanager
+def operators(names):
+    names |= {"x": noise(1, 2, 4, 4, 4), "weight": noise(3, 2, 3, 3, 3), "bias": noise(3)}
+    yield
+    assert names["y"].shape == (1, 3, 4, 4, 4)
+    assert 0 < np.abs(np.load("table.npy")).max() <= 0.01
+
+
+@contextmanager
+def plans(names):
+    results, model = {}, SimpleNamespace(run=lambda inputs, cancel: inputs)
+    names |= {"paths": "abc", "read": str.upper, "write": results.__setitem__, "model": model}
+    yield
+    assert results == {path: {"x": path.upper()} for path in "abc"}
+
+
+@contextmanager
+def pytorch(names):
+    net, x = nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8)
+    names["net"] = net
+    yield
+    torch.testing.assert_close(names["net"](x), net(x))
+
+
+@contextmanager
+def whole_scans(names):
+    sw.compile(nn.Conv3d(1, 3, 1), torch.zeros(1, 1, 64, 64, 64)).save("brain.safetensors")
+    write_scan("t1.nii.gz")
+    write_scan("scans/a.nii")
+    np.save("volume.npy", noise(1, 70, 20, 20))
+    options = {"n_workers": 1, "processes": False, "dashboard_address": None}
+    with distributed.LocalCluster(host="127.0.0.1", protocol="tcp", **options) as cluster:
+        names["scheduler_address"] = cluster.scheduler_address
+        yield
+    exist("labels.nii.gz", "labels.png", "labels/a.nii")
+    assert names["labels"].shape == (70, 20, 20)
+
+
+STAGES = {
+    "README.md": readme,
+    "architecture.md": architecture,
+    "cli.md": command_line,
+    "memory-formats.md": memory_formats,
+    "nnunet.md": nnunet,
+    "ops.md": operators,
+    "plans.md": plans,
+    "pytorch.md": pytorch,
+    "segment.md": whole_scans,
+}
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page))])
+def test_the_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"np": np, "sw": sw, "torch": torch}
+    with STAGES[name](names):
+        for language, code in examples(PAGES[name]):
+            if language == "python":
+                exec(re.sub("|".join(SMALLER), lambda large: SMALLER[large[0]], code), names)
+                continue
+            with pytest.raises(SystemExit) as stop:
+                cli.main(shlex.split(code, comments=True))
+            assert stop.value.code == 0
