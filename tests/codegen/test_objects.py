@@ -14,7 +14,7 @@ from stridewise import passes
 from stridewise.codegen import Routine, Target, jit
 from stridewise.codegen.target import INSTRUCTION_SETS
 from stridewise.dtypes import ITEM_BYTES
-from stridewise.graph import FUNCTIONS, Cast, Elementwise, Pool, Random, Reduce, Softmax
+from stridewise.graph import FUNCTIONS, Cast, Conv, Elementwise, Pool, Random, Reduce, Softmax
 from stridewise.kernels.maps import StraightMap
 from stridewise.lowering import Compiler
 from stridewise.lowering.views import new_view, row_major
@@ -43,7 +43,7 @@ def assert_self_contained(routines):
         assert undefined_symbols(jit.object_code(routine)) == [], routine
 
 
-def routines_for(graphs, isa, monkeypatch):
+def routines_for(graphs, isa, monkeypatch, **options):
     """Lower for a CPU that may not be this one, and so load and run nothing."""
     found = {Routine(TaskLoop(), (), isa): 0}
     monkeypatch.setattr(jit, "address_of", lambda routine: found.setdefault(routine, 0))
@@ -54,7 +54,7 @@ def routines_for(graphs, isa, monkeypatch):
             [new_view(x.dtype, x.shape, row_major(x.rank)).strides for x in values]
             for values in (graph.inputs, graph.outputs)
         )
-        Compiler(target=Target(isa), persist=False).lower(graph, *strides)
+        Compiler(target=Target(isa), persist=False, **options).lower(graph, *strides)
     return list(found)
 
 
@@ -136,3 +136,11 @@ def test_a_damaged_object_is_rebuilt(tmp_path):
     truncated.write_bytes(first[: len(first) // 2])
     overwritten.write_bytes(second[:200] + bytes(100) + second[300:])
     assert run() == sound
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_only_bfloat16_precision_uses_the_dot_product_instruction(precision, monkeypatch):
+    graph = build(Conv((1,), (1,), (0,), (0,)), [noise(1, 64, 99), noise(64, 64, 1)])
+    routines = routines_for([graph], INSTRUCTION_SETS[0], monkeypatch, precision=precision)
+    is_used = any("vdpbf16ps" in jit.assembly(routine) for routine in routines)
+    assert is_used == (precision == "bfloat16")

@@ -10,7 +10,16 @@ import torch
 from benchmarks.tiles import preferring
 from harness import build, channels_last, check, kernels_of, noise, run_graph
 from stridewise.codegen import default_target
-from stridewise.graph import Concat, Conv, ConvTranspose, Elementwise, GroupNorm, MatMul, Reduce
+from stridewise.graph import (
+    Concat,
+    Conv,
+    ConvTranspose,
+    Elementwise,
+    GroupNorm,
+    MatMul,
+    Reduce,
+    Slice,
+)
 from stridewise.lowering import compiler
 from stridewise.lowering.convolution.strips import Strips
 from stridewise.lowering.rules import chains
@@ -177,3 +186,36 @@ def test_packed_weights_keep_to_their_budget():
     assert packed_bytes() > 5 * dense
     with mock.patch.object(compiler, "FREE_WEIGHT_BYTES", 0):
         assert dense < packed_bytes() <= 5 * dense
+
+
+def test_each_sample_of_one_pixel_gets_its_own_prologue_operand():
+    def attention(b, x):
+        mean, peak = (b.add(Reduce(kind, (2, 3)), x) for kind in ("mean", "max"))
+        return conv(b, apply(b, "add", mean, peak), 16)
+
+    check(attention, channels_last(noise(3, 32, 5, 5)), tolerance=TOLERANCE)
+
+
+def test_each_sample_of_one_pixel_gets_its_own_norm():
+    def context_block(b, x):
+        return conv(b, apply(b, "relu", norm(b, conv(b, x, 32), 2)), 16)
+
+    check(context_block, noise(3, 24, 1, 1), tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_bfloat16_pieces_whose_sum_is_odd_and_whose_last_is_even(kernel, target):
+    def head(b, image, features):
+        joined = b.add(Concat(1), image, apply(b, "relu", features))
+        return conv(b, joined, 16, kernel)
+
+    image, features = (channels_last(noise(1, channels, 8, 8)) for channels in (3, 16))
+    check(head, image, features, precision="bfloat16", target=target, tolerance=3e-2)
+
+
+def test_a_linear_layer_on_a_cropped_batch_of_volumes():
+    def linear(b, x):
+        cropped = b.add(Slice((1, 2, 3), (0, 0, 0), (3, 3, 3), (1, 1, 1)), x)
+        return b.add(MatMul(), cropped, b.constant(noise(8, 5)))
+
+    check(linear, noise(2, 4, 4, 4, 8), tolerance=TOLERANCE)

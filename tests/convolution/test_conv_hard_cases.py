@@ -83,3 +83,9 @@ def test_past_two_to_the_31_elements():
     mixing = small_integers(2, 32, 1, 1, 1)
     z = sw.ops.conv3d(y, mixing)
     np.testing.assert_array_equal(z[0, :, -1, -1], mixing.reshape(2, 32) @ y[0, :, -1, -1])
+
+
+def test_denormal_weights_count_as_zero_and_the_caller_keeps_its_denormals():
+    weight = np.full((16, 16, 3, 3), 1e-40, np.float32)
+    assert not sw.ops.conv2d(1e30 * noise(1, 16, 9, 9), weight).any()
+    assert (weight * np.float32(2) > weight).all()

@@ -28,7 +28,6 @@ class Function:
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
-        self.block = "body"
         self._numbers = itertools.count()
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -60,7 +59,6 @@ class Function:
         return self.compute(call)
 
     def start(self, block: str) -> None:
-        self.block = block
         self.do(f"{block}:")
 
     def jump(self, block: str) -> None:

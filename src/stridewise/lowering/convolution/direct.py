@@ -89,7 +89,7 @@ class DirectPlan(Plan):
 
 def direct(geometry: Geometry, options: Options) -> list[Plan] | Declined:
     target = options.target
-    paired = options.precision == "bfloat16"
+    paired = options.precision == "bfloat16" and geometry.pairs_up
     vectors, rows = ceil_div(geometry.out_channels, target.lanes), geometry.pixels // geometry.runs
     depth = geometry.channels * geometry.taps
     tile = tiles.best_tile(target, rows, vectors, depth, paired=paired)

@@ -62,6 +62,11 @@ class Geometry(NamedTuple):
         return math.prod(self.window.kernel)
 
     @property
+    def pairs_up(self) -> bool:
+        """Whether an odd last channel would get a zero as its partner in a bfloat16 pair."""
+        return self.channels % 2 == 0 or self.pieces[-1].channels % 2 == 1
+
+    @property
     def runs(self) -> int:
         """The stretches of pixels that tasks do not cross."""
         return self.samples if self.samples_apart else 1
@@ -132,6 +137,9 @@ class Problem:
         )
         joined = [*self.sink.views, *(views if is_matrix else ())]
         must_part = self.new_statistics is not None or self.weights_per_sample
+        # Samples of one pixel could make one row, but a prologue's operands are read once a row.
+        operands = [view for piece in self.source.views for view in piece[1:]]
+        must_part |= is_matrix and any(view.shape[0] > 1 and view.strides[0] for view in operands)
         return Geometry(
             samples=output.shape[0],
             groups=self.groups,

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from stridewise.codegen import Kernel, Target
 from stridewise.dtypes import ITEM_BYTES
@@ -29,6 +30,7 @@ from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, WIDTH
 from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
 from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.ends import Triple
 from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.views import View, new_view, row_major
 
@@ -159,12 +161,7 @@ class WinogradPlan(Plan):
 
 
 def _tiles(geometry: Geometry, tiling: Tiling) -> int:
-    return geometry.samples * math.prod(
-        ceil_div(size, scheme.outputs * dilation) * dilation
-        for size, scheme, dilation in zip(
-            geometry.outputs, tiling.schemes, tiling.dilations, strict=True
-        )
-    )
+    return geometry.samples * math.prod(cast(Triple, tiling.counts(geometry.outputs)))
 
 
 def winograd(geometry: Geometry, options: Options) -> list[Plan] | Declined:
@@ -201,7 +198,7 @@ def winograd(geometry: Geometry, options: Options) -> list[Plan] | Declined:
 def _suits_bfloat16(geometry: Geometry, options: Options, schemes: tuple[Scheme, ...]) -> bool:
     """Larger tiles magnify the rounding, so they stay in float32, and compete as they are."""
     is_small = all(s.outputs == 1 or s.outputs + ceil_div(s.taps, s.stride) <= 5 for s in schemes)
-    pairs_align = geometry.groups == 1 or geometry.channels % 2 == 0
+    pairs_align = geometry.pairs_up if geometry.groups == 1 else geometry.channels % 2 == 0
     return is_small and pairs_align and options.target.isa.has_bfloat16_dot
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.errors import UnsupportedError
 from stridewise.graph import Node
 from stridewise.graph.fused import IDENTITY, as_fused
 from stridewise.lowering.context import Context
@@ -39,10 +38,9 @@ def lower_matmul(context: Context, node: Node) -> None:
     views = [left, output, *(each.broadcast_to(result.shape) for each in others)]
     varying = [axis for axis, size in enumerate(batch) if size > 1 and right.strides[axis]]
     shared = [axis for axis in range(result.rank - 1) if axis not in varying]
+    while (rows := coalesce([each.transposed(shared) for each in views]))[0].rank > 3:
+        varying.append(shared.pop(0))  # a kernel's pixels have only three axes
     *samples, matrices = coalesce([each.transposed(varying) for each in (*views, right)])
-    rows = coalesce([each.transposed(shared) for each in views])
-    if rows[0].rank > 3:
-        raise UnsupportedError("Its rows lie along more than 3 axes that cannot be merged.")
     calls = []
     for outer in itertools.product(*map(range, matrices.shape[:-1])):
         x, y, *rest = (
