@@ -197,3 +197,25 @@ def test_names_are_shown_as_text():
     with pytest.raises(sw.UnsupportedError) as refusal:
         formats.read(model)
     assert str(refusal.value).isprintable()
+
+
+def test_an_if_that_squeezes_a_free_axis():
+    model = parse(
+        """
+        net (float[1, 3, h, 4] x) => (float[1, 3, 4] y) {
+            shape = Shape(x)
+            height = Gather(shape, two)
+            flat = Equal(height, one)
+            y = If(flat) <
+                then_branch = yes () => (float[1, 3, 4] a) { a = Squeeze(x, two) },
+                else_branch = no () => (float[1, 3, h, 4] b) { b = Identity(x) }
+            >
+        }
+        """,
+        one=np.array([1]),
+        two=np.array([2]),
+    )
+    x = noise(1, 3, 1, 4)
+    assert_close(run(prepared(model, x), x)[0], x[:, :, 0])
+    with pytest.raises(sw.InputError, match="do not fit this model"):
+        run(prepared(model), noise(1, 3, 2, 4))

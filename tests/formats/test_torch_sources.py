@@ -1,5 +1,6 @@
 """Modules, exported programs and TorchScript: what is kept, and what is refused."""
 
+import pickle
 import warnings
 from collections import namedtuple
 
@@ -13,6 +14,7 @@ import stridewise as sw
 from graph_tools import prepared, run, steps
 from harness import assert_close
 from stridewise import formats
+from stridewise.dtypes import numpy_dtype
 
 X = torch.randn(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
 
@@ -53,7 +55,7 @@ def test_layers_keep_their_names():
 def test_outputs_keep_their_structure():
     pair = namedtuple("pair", "a b")
     imported = prepared(Function(lambda x: {"out": x + 1, "aux": [None, pair(x, x.shape[1])]}), X)
-    assert [port.name for port in imported.outputs] == ["out", "aux.1.0", "aux.1.1"]
+    assert [port.name for port in imported.outputs] == ["out", "aux.1.a", "aux.1.b"]
     assert formats.nest(imported.structure, "abc") == {"out": "a", "aux": [None, ("b", "c")]}
     assert run(imported, X.numpy())[2] == 3
 
@@ -213,3 +215,72 @@ def test_an_example_that_does_not_fit():
 def test_float64_convolutions_are_refused():
     with pytest.raises(sw.UnsupportedError, match="conv2d.*float32"):
         formats.read(small_net().double(), X.double())
+
+
+def right_or_refused(net, example, other):
+    imported = prepared(net, example, dynamic=True)
+    assert_close(run(imported, example.numpy())[0], net(example).numpy(), 1e-5)
+    try:
+        (actual,) = run(imported, other.numpy())
+    except sw.InputError:
+        return
+    assert_close(actual, net(other).numpy(), 1e-5)
+
+
+def test_a_pool_window_taken_from_a_free_size():
+    def head(x):
+        y = nn.functional.max_pool2d(x, 2)
+        return nn.functional.avg_pool2d(y, y.size()[2:]).flatten(1)
+
+    right_or_refused(Function(head), torch.randn(1, 3, 8, 8), torch.randn(1, 3, 12, 12))
+
+
+def test_a_split_along_a_free_size_loses_nothing():
+    net = Function(lambda x: torch.cat([part.relu() for part in x.split(4, 2)], 2))
+    right_or_refused(net, torch.randn(1, 3, 12), torch.randn(1, 3, 20))
+
+
+def test_every_output_is_guarded():
+    net = Function(lambda x: {"a": x.relu(), "b": x + 1 if x.shape[2] % 2 else x * 2})
+    model, odd = sw.compile(net, torch.randn(1, 3, 4, 4), dynamic=True), torch.randn(1, 3, 5, 4)
+    with pytest.raises(sw.InputError, match="traced for sizes"):
+        model.run({"x": odd}, ["b"])
+
+
+def test_a_size_that_the_module_fixes_is_just_fixed():
+    net = Function(lambda x: x.reshape(len(x), -1))
+    imported = prepared(net, torch.randn(2, 3, 4, 4), dynamic=True)
+    x = torch.randn(2, 3, 5, 6)
+    assert_close(run(imported, x.numpy())[0], net(x).numpy())
+
+
+def test_a_module_that_asserts_equal_shapes():
+    class Pair(nn.Module):
+        def forward(self, a, b):
+            assert a.shape == b.shape
+            return a - b
+
+    imported = prepared(
+        Pair().eval(), (torch.randn(2, 3, 4, 5), torch.randn(2, 3, 4, 5)), dynamic=True
+    )
+    a = np.ones((3, 3, 6, 7), np.float32)
+    assert (run(imported, a, 2 * a)[0] == -1).all()
+
+
+def test_a_linear_layer_after_a_permute_of_rank_six():
+    weight, x = torch.randn(5, 4), torch.randn(1, 4, 2, 3, 2, 3)
+    net = Function(lambda x: nn.functional.linear(x.movedim(1, -1), weight))
+    assert_close(sw.compile(net, x)(x).numpy(), net(x).numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [">f4", "bfloat16"])
+def test_any_array_that_a_call_takes_can_be_the_example(dtype):
+    x = np.array([[[-1, 2]]], numpy_dtype(dtype))
+    assert sw.compile(nn.ReLU(), x)(x).tolist() == [[[0, 2]]]
+
+
+def test_a_named_tuple_keeps_its_fields():
+    pair = namedtuple("pair", "low high")
+    model = sw.compile(Function(lambda x: pair(x - 1, x + 1)), X)
+    result = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))(X)))
+    assert torch.equal(result.high, X + 1) and result[0] is result.low

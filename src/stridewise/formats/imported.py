@@ -1,5 +1,7 @@
 """What every reader gives: a graph, and how its inputs and outputs look to the caller."""
 
+import functools
+from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,5 +54,18 @@ def nest(structure: Structure, flat: Sequence[Any]) -> Any:
     ((kind, parts),) = structure.items()
     if kind == "dict":
         return {key: nest(part, flat) for key, part in parts}
+    if kind == "fields":
+        return _named(tuple(key for key, _ in parts), [nest(part, flat) for _, part in parts])
     items = [nest(part, flat) for part in parts]
     return items if kind == "list" else tuple(items)
+
+
+def _named(fields: tuple[str, ...], items: Sequence[Any]) -> Any:
+    return _named_tuple(fields)(*items)
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    kind: Any = namedtuple("Outputs", fields)  # type: ignore[misc]
+    kind.__reduce__ = lambda items: (_named, (fields, list(items)))  # pickle cannot find the class
+    return kind

@@ -93,6 +93,11 @@ def moments(c: Composer, x: Value, axes: Numbers) -> tuple[Value, Value]:
     return mean, c.reduce("mean", c.apply("multiply", centered, centered), axes)
 
 
+def root(c: Composer, x: Value, order: float = 2) -> Value:
+    """For a norm or a deviation, whose gradient at zero PyTorch takes to be zero."""
+    return power(c, c.apply("where", c.apply("equal", x, 0), 0, x), 1 / order)
+
+
 def vector_norm(c: Composer, x: Value, order: float, axes: Numbers) -> Value:
     if order == 1:
         return c.reduce("sum", c.apply("abs", x), axes)
@@ -100,10 +105,10 @@ def vector_norm(c: Composer, x: Value, order: float, axes: Numbers) -> Value:
         return c.reduce("max" if order > 0 else "min", c.apply("abs", x), axes)
     wide = widen(c, x) if x.dtype in FLOATS else c.cast(x, "float64")
     if order == 2:
-        y = c.apply("sqrt", c.reduce("sum", c.apply("multiply", wide, wide), axes))
+        y = root(c, c.reduce("sum", c.apply("multiply", wide, wide), axes))
     else:
         powers = c.apply("power", c.apply("abs", wide), order)
-        y = c.apply("power", c.reduce("sum", powers, axes), 1 / order)
+        y = root(c, c.reduce("sum", powers, axes), order)
     return c.cast(y, x.dtype)
 
 
@@ -120,9 +125,11 @@ def log_one_plus(c: Composer, x: Value) -> Value:
     wide = widen(c, x)
     total = c.apply("add", wide, 1)
     kept, logarithm = c.apply("subtract", total, 1), c.apply("log", total)
-    corrected = c.apply("multiply", logarithm, c.apply("divide", wide, kept))
+    is_lost = c.apply("equal", kept, 0)
+    divisor = c.apply("where", is_lost, 1, kept)  # even unused, a NaN would reach the gradient
+    corrected = c.apply("multiply", logarithm, c.apply("divide", wide, divisor))
     y = c.apply("where", c.apply("equal", kept, wide), logarithm, corrected)
-    return c.cast(c.apply("where", c.apply("equal", kept, 0), wide, y), x.dtype)
+    return c.cast(c.apply("where", is_lost, wide, y), x.dtype)
 
 
 def exp_minus_one(c: Composer, x: Value) -> Value:

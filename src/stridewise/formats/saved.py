@@ -59,7 +59,7 @@ def read(path: str | os.PathLike[str]) -> Imported:
 
 def to_bytes(imported: Imported) -> bytes:
     graph = imported.graph
-    used = [x for node in graph.nodes for x in (*node.inputs, *node.late.values())]
+    used = [x for node in graph.nodes for x in node.operands]
     constants = {x: x.data for x in (*used, *graph.outputs) if x.data is not None}
     values = (*graph.inputs, *constants, *(node.output for node in graph.nodes))
     number = {value: i for i, value in enumerate(values)}

@@ -67,7 +67,7 @@ class Builder:
         for node in reversed(self.nodes):
             if node.output in needed:
                 kept.append(node)
-                needed.update(node.inputs, node.late.values())
+                needed.update(node.operands)
         return Graph(tuple(self.inputs), outputs, kept[::-1])
 
     def _add(

@@ -73,6 +73,11 @@ class Node:
     late: dict[str, Value] = field(default_factory=dict)
     """Attributes of `op` that other nodes compute from the inputs' sizes, by field name."""
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """All that it reads."""
+        return (*self.inputs, *self.late.values()) if self.late else self.inputs
+
 
 @dataclass(eq=False)
 class Graph:
@@ -92,6 +97,6 @@ class Graph:
         """The nodes that read each value, once for each time that they read it."""
         readers = defaultdict(list)
         for node in self.nodes:
-            for value in (*node.inputs, *node.late.values()):
+            for value in node.operands:
                 readers[value].append(node)
         return readers

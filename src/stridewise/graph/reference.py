@@ -19,7 +19,7 @@ def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Valu
     """
     new: dict[Value, Value | ModelError] = dict(zip(graph.inputs, inputs, strict=True))
     reads = Counter(graph.outputs)
-    reads.update(x for node in graph.nodes for x in (*node.inputs, *node.late.values()))
+    reads.update(x for node in graph.nodes for x in node.operands)
 
     def find(value: Value) -> Value:
         found = new.get(value, value)
@@ -37,7 +37,7 @@ def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Valu
                 new[node.output] = builder.add(node.op, *operands, layer=node.layers, late=late)
         except ModelError as error:
             new[node.output] = error
-        for value in (*node.inputs, *node.late.values()):
+        for value in node.operands:
             reads[value] -= 1
             if not reads[value]:
                 new.pop(value, None)  # frees a folded array

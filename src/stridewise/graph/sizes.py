@@ -6,7 +6,6 @@ from math import ceil, isfinite
 import numpy as np
 
 from stridewise.dtypes import Array
-from stridewise.errors import UnsupportedError
 from stridewise.graph.core import FREE, Operator, TensorType, Value
 from stridewise.graph.rules import agree, count, require, shared_dtype, widened
 
@@ -52,11 +51,7 @@ class If(Operator):
     def infer(self, *inputs: Value) -> TensorType:
         condition, a, b = inputs
         _check_flag(condition)
-        if a.rank != b.rank:
-            raise UnsupportedError(
-                "the branches give different ranks, and the choice hangs on a free size. "
-                "Export the model with that size fixed."
-            )
+        require(a.rank == b.rank, "the branches give different ranks")
         shape = tuple(m if m == n else FREE for m, n in zip(a.shape, b.shape, strict=True))
         return TensorType(shared_dtype(a, b), shape)
 

@@ -18,7 +18,7 @@ def verify(graph: Graph) -> None:
 
     for node in graph.nodes:
         output = node.output
-        for value in (*node.inputs, *node.late.values()):
+        for value in node.operands:
             check_use(value)
         require(output not in made and output.data is None, f"{quoted(output.name)} is made twice")
         made.add(output)

@@ -13,7 +13,7 @@ import numpy as np
 
 from stridewise import settings
 from stridewise.arrays import Sizes, is_tensor, to_numpy, to_torch
-from stridewise.dtypes import numpy_dtype
+from stridewise.dtypes import KERNEL_FLOATS, numpy_dtype
 from stridewise.errors import InputError, ModelError
 from stridewise.formats.imported import Imported, Port
 from stridewise.graph import FREE, Builder, Graph, Operator, Value
@@ -22,7 +22,6 @@ from stridewise.options import Options
 from stridewise.runtime import Executor
 
 MODELS_KEPT = 256
-FLOATS = ("float32", "float16", "bfloat16")
 
 PerAxis = int | Sequence[int]
 InputType = tuple[str, np.dtype[Any], Sizes]
@@ -134,9 +133,10 @@ def _as_tensor(given: Any, role: str) -> Any:
 def _graph(recipe: Recipe, description: Hashable, *types: InputType) -> Graph:
     builder = Builder()
     for name, dtype, _ in types:
-        if dtype.name not in FLOATS:
+        if dtype.name not in KERNEL_FLOATS:
             raise InputError(
-                f'{name} is {dtype.name}, not {", ".join(FLOATS)}. Pass {name}.astype("float32").'
+                f"{name} is {dtype.name}, not {', '.join(KERNEL_FLOATS)}. "
+                f'Pass {name}.astype("float32").'
             )
     inputs = {name: builder.input(name, dtype.name, shape) for name, dtype, shape in types}
     return builder.finish(*recipe(builder, description, **inputs))

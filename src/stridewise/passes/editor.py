@@ -17,7 +17,7 @@ class Editor(Builder):
         self.inputs = list(graph.inputs)
         self.producers: dict[Value, Node] = {}
         self.reads = Counter(graph.outputs)
-        self.reads.update(value for node in graph.nodes for value in _operands(node))
+        self.reads.update(value for node in graph.nodes for value in node.operands)
         self._layers: tuple[str, ...] = ()
 
     def add(
@@ -41,7 +41,7 @@ class Editor(Builder):
 
     def _record(self, node: Node) -> None:
         self.producers[node.output] = node
-        self.reads.update(_operands(node))
+        self.reads.update(node.operands)
 
     def apply(self, function: str, *inputs: Value) -> Value:
         return self.add(Elementwise(function), *inputs)
@@ -78,7 +78,7 @@ class Editor(Builder):
         """Forgets the reads of a dead node, and of those that die with it. Gives their layers."""
         dead, layers = [node], node.layers
         while dead:
-            for value in _operands(dead.pop()):
+            for value in dead.pop().operands:
                 self.reads[value] -= 1
                 if not self.reads[value] and value in self.producers:
                     dead.append(self.producers[value])
@@ -92,15 +92,11 @@ Rule = Callable[[Node, Editor], Value | None]
 Pass = Callable[[Graph], Graph]
 
 
-def _operands(node: Node) -> tuple[Value, ...]:
-    return (*node.inputs, *node.late.values()) if node.late else node.inputs
-
-
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     editor = Editor(graph)
     replaced: dict[Value, Value] = {}
     for node in graph.nodes:
-        if replaced and not replaced.keys().isdisjoint(_operands(node)):
+        if replaced and not replaced.keys().isdisjoint(node.operands):
             inputs = tuple(replaced.get(value, value) for value in node.inputs)
             late = {name: replaced.get(value, value) for name, value in node.late.items()}
             node = Node(node.op, inputs, node.output, node.layers, late)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from stridewise.dtypes import KERNEL_FLOATS
 from stridewise.graph import (
     AdaptivePool,
     Cast,
@@ -25,7 +26,6 @@ from stridewise.graph.fused import IDENTITY, ChannelMeans, Formula, Map, NormFac
 from stridewise.passes.editor import Editor, rewriting
 from stridewise.passes.fuse_maps import led_by, merge_elementwise
 
-KERNEL_FLOATS = ("float32", "float16", "bfloat16")
 MOST_PIECES = 4
 
 

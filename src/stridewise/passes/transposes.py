@@ -97,6 +97,8 @@ def linear_to_pointwise(node: Node, editor: Editor) -> Value | None:
     x, matrix = _channels_first(node.inputs[0], editor), node.inputs[1].data
     if x is None or matrix is None or matrix.ndim != 2 or not matrix.size or 0 in x.shape:
         return None
+    if x.rank > 5:  # a convolution has three spatial axes at most
+        return None
     ones, zeros = (1,) * (x.rank - 2), (0,) * (x.rank - 2)
     weight = editor.constant(matrix.T.reshape(*matrix.T.shape, *ones))
     y = editor.add(Conv(ones, ones, zeros, zeros), x, weight)

@@ -11,7 +11,7 @@ from stridewise.errors import ModelError, UnsupportedError
 from stridewise.formats.from_onnx.call import CONVERTERS, Call
 from stridewise.formats.from_onnx.tensors import TensorReader
 from stridewise.formats.refusals import Refusals
-from stridewise.graph import Builder, If, Value
+from stridewise.graph import Builder, Guard, If, Value
 from stridewise.graph.limits import MAX_NESTING, MAX_NODES
 from stridewise.graph.rules import quoted, require
 
@@ -125,7 +125,19 @@ class Walk:
         if condition.data is not None:
             return self.graph(branches[0 if condition.data.all() else 1], scope)
         pairs = zip(*(self.graph(branch, scope) for branch in branches), strict=False)
-        return [a and b and call.add(If(), condition, a, b) for a, b in pairs]
+        return [a and b and _chosen(call, condition, a, b) for a, b in pairs]
+
+
+def _chosen(call: Call, condition: Value, a: Value, b: Value) -> Value:
+    """Ranks must be known before sizes are, but differ where a free axis may be squeezed."""
+    if a.rank == b.rank:
+        return call.add(If(), condition, a, b)
+    complaint = (
+        f"the branches of {quoted(call.layer)} give different ranks, and only the lower can run "
+        "while sizes are free. Export the model with these sizes fixed."
+    )
+    holds, lower = (condition, a) if a.rank < b.rank else (call.apply("not", condition), b)
+    return call.add(Guard(complaint), holds, lower)
 
 
 def _convert(call: Call) -> Sequence[Value]:

@@ -12,6 +12,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from stridewise.arrays import to_numpy, to_torch
+from stridewise.dtypes import Array
 from stridewise.errors import Error, InputError, ModelError, UnsupportedError
 from stridewise.formats.from_torch.failures import explaining
 from stridewise.formats.from_torch.programs import free_axes, read_program
@@ -35,7 +37,7 @@ def read(source: nn.Module | ExportedProgram, examples: tuple[Any, ...], dynamic
         return read_program(source)
     if not examples:
         raise InputError("a module or a TorchScript file needs an example: pass example=x.")
-    examples = pytree.tree_map_only(np.ndarray, lambda x: torch.from_numpy(x.copy()), examples)
+    examples = pytree.tree_map_only(np.ndarray, _as_tensor, examples)
     if any(".quantized" in type(part).__module__ for part in source.modules()):
         raise UnsupportedError(QUANTIZED.strip())
     if isinstance(source, torch.jit.ScriptModule):
@@ -55,6 +57,10 @@ def read(source: nn.Module | ExportedProgram, examples: tuple[Any, ...], dynamic
     if not same:
         raise UnsupportedError(EVAL_FIRST)
     return imported
+
+
+def _as_tensor(array: Array) -> Any:
+    return to_torch(to_numpy(array, "the example").copy())
 
 
 @contextmanager

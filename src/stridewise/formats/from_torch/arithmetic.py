@@ -269,7 +269,7 @@ def spread(
         n = c.cast(c.product(c.size(x, axis) for axis in axes), "float64")
         ratio = c.apply("divide", n, c.apply("maximum", c.apply("subtract", n, lost), 0))
         y = c.apply("multiply", y, c.cast(ratio, y.dtype))
-    y = _kept(c, c.apply("sqrt", y) if "std" in c.operator else y, axes, keepdim)
+    y = _kept(c, recipes.root(c, y) if "std" in c.operator else y, axes, keepdim)
     return (y, _kept(c, mean, axes, keepdim)) if "mean" in c.operator else y
 
 

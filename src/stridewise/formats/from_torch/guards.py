@@ -31,15 +31,21 @@ _ABOUT_STRIDES = re.compile(r"stride|storage_offset|is_contiguous| != 1$|^1 < | 
 
 
 def of_own_code(traced: Mapping[str, torch.Tensor]) -> list[str]:
-    """The conditions that the module's code, not PyTorch's, put on a trace just made."""
+    """The conditions that the module's code put on a trace just made.
+
+    PyTorch's own code mostly asks about strides, but it may also bake a size into the graph.
+    """
     sizes: list[Any] = [size for x in traced.values() for size in x.shape]
     free: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
     printer: Any = PythonPrinter()
-    return [
-        printer.doprint(guard.expr)
-        for guard in (free[0].node.shape_env.guards if free else ())
-        if not getattr(guard.sloc.framework_loc, "filename", "").startswith(f"{torch.__path__[0]}/")
-    ]
+    conditions = []
+    for guard in free[0].node.shape_env.guards if free else ():
+        condition = free[0].node.shape_env.replace(guard.expr)  # some sizes are fixed by now
+        source = getattr(guard.sloc.framework_loc, "filename", "")
+        bakes_in = condition.is_Equality and any(n.is_Integer and n > 1 for n in condition.args)
+        if bakes_in or not source.startswith(f"{torch.__path__[0]}/"):
+            conditions.append(printer.doprint(condition))
+    return conditions
 
 
 def of_program(program: ExportedProgram) -> list[str]:

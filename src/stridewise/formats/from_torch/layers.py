@@ -244,8 +244,9 @@ def attention(
         return recipes.matmul(c, c.add(Softmax(-1), scores), value)
     if attn_mask.dtype == "bool":
         attn_mask = c.apply("where", attn_mask, c.constant(0, scores.dtype), -inf)
-    weights = c.add(Softmax(-1), c.apply("add", scores, c.cast(attn_mask, scores.dtype)))
     blind = c.apply("equal", c.reduce("max", attn_mask, [-1]), -inf)  # such rows are 0, not NaN
+    attn_mask = c.cast(c.apply("where", blind, 0, attn_mask), scores.dtype)
+    weights = c.add(Softmax(-1), c.apply("add", scores, attn_mask))
     return recipes.matmul(c, c.apply("where", blind, 0, weights), value)
 
 

@@ -1,5 +1,6 @@
 """An exported program as a graph."""
 
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
@@ -45,7 +46,7 @@ def read_program(program: ExportedProgram, just_traced: bool = False) -> Importe
     ]
     if not outputs:
         raise UnsupportedError("the model returns no tensor")
-    outputs[0] = guards.guarded(c, outputs[0], conditions, inputs, traced)
+    outputs = [guards.guarded(c, y, conditions, inputs, traced) for y in outputs]
     first_seen: dict[str, str] = {}
     ports = []
     for name, x in inputs.items():
@@ -147,6 +148,9 @@ def describe_outputs(tree: Any, leaves: list[Any]) -> tuple[Structure, list[str]
                 raise UnsupportedError("an output is a mapping whose keys are not plain strings")
             pairs = zip(keys, children, strict=True)
             return {"dict": [[key, describe(child, (*path, str(key)))] for key, child in pairs]}
+        if part.type is namedtuple:  # as pytree calls all of them
+            pairs = zip(keys._fields, children, strict=True)
+            return {"fields": [[key, describe(child, (*path, key))] for key, child in pairs]}
         items = [describe(child, (*path, str(i))) for i, child in enumerate(children)]
         return {"list" if part.type is list else "tuple": items}
 
