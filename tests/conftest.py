@@ -1,6 +1,7 @@
 """What every test shares: the `--long` flag, the targets, and a cache that is not the user's."""
 
 import os
+import signal
 import tempfile
 
 from stridewise.codegen import host_targets
@@ -11,6 +12,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if "STRIDEWISE_CACHE" not in os.environ:  # set it to keep compiled kernels between runs
         folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")

@@ -88,6 +88,11 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
             return (window, *[[place]] * self.with_coord, *args), passed | sliced
 
         first_call = call_at([slice(1), slice(None), *map(slice, patch)])
+        if self.output == "probabilities" and _is_learning(network, first_call):
+            raise UnsupportedError(
+                'output="probabilities" has no gradients. Call eval(), use no_grad(), '
+                'or take the softmax of output="logits".'
+            )
         model = self._compiled(network, first_call)
         if model is None and self.output == "logits":
             return super().__call__(inputs, network, *args, **kwargs)
@@ -147,11 +152,10 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
         if not isinstance(network, nn.Module):
             return network if isinstance(network, Model) else None
         module, tensors = unwrapped(network), _tensors(call)
-        is_learning = module.training or any(x.requires_grad for x in tensors)
         if not all(x.is_cpu for x in (*tensors, *module.parameters())):
             return None
         try:
-            if is_learning and torch.is_grad_enabled():
+            if _is_learning(module, call):
                 raise UnsupportedError("gradients are wanted. Call eval(), or use no_grad().")
             if self.with_coord:
                 raise UnsupportedError("with_coord gives it other arguments for every window.")
@@ -228,6 +232,11 @@ class _Bound(nn.Module):
         leaves = [given.get(place, leaf) for place, leaf in enumerate(self.leaves)]
         placed, named = pytree.tree_unflatten(leaves, self.nesting)
         return self.module(*placed, **named)
+
+
+def _is_learning(network: Any, call: Call) -> bool:
+    is_training = isinstance(network, nn.Module) and unwrapped(network).training
+    return torch.is_grad_enabled() and (is_training or any(x.requires_grad for x in _tensors(call)))
 
 
 def _has_extras(call: Call) -> bool:

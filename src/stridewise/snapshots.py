@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -73,12 +73,29 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def _state(module: nn.Module) -> Iterator[str | memoryview]:
     for part in module.modules():
-        settings = [item for item in vars(part).items() if is_plain(item[1])]
-        yield f"{id(type(part))}{settings}{list(part._forward_hooks)}"
-    # By content, because a write through `.data` or NumPy leaves no other trace.
-    for tensor in chain(module.parameters(), module.buffers()):
-        yield f"{tensor.dtype}{tensor.shape}"
-        yield tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        yield str(id(type(part)))
+        yield from _contents(vars(part))
+
+
+def _contents(value: Any) -> Iterator[str | memoryview]:
+    """Arrays go by content, because a write through `.data` or NumPy leaves no other trace."""
+    if isinstance(value, torch.Tensor):
+        yield f"{value.dtype}{value.shape}"
+        dense = value.detach().cpu().to_dense().contiguous()
+        yield dense.view(-1).view(torch.uint8).numpy().data
+    elif isinstance(value, np.ndarray | np.generic):
+        yield from (f"{value.dtype}{value.shape}", memoryview(value.tobytes()))
+    elif is_plain(value):
+        yield repr(value)
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield repr(key)
+            yield from _contents(item)
+    elif callable(value) and not isinstance(value, nn.Module):
+        yield f"{id(value)}{getattr(value, '__code__', '')}"
+    else:
+        settings = getattr(value, "__dict__", {}).items()
+        yield f"{id(type(value))}{[item for item in settings if is_plain(item[1])]}"
 
 
 def is_plain(value: object) -> bool:

@@ -152,3 +152,38 @@ def test_what_cannot_be_compiled_runs_in_pytorch_and_says_so(compiles):
 def test_mistakes(options, network, message):
     with pytest.raises(sw.InputError, match=message):
         SlidingWindowInferer(**options, output="labels")(IMAGE, network)
+
+
+class Settable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 2, 1)
+        self.temperature, self.activation = torch.tensor(1.0), torch.relu
+        self.settings = {"gain": 1.0}
+
+    def forward(self, x):
+        return self.activation(self.conv(x)) * self.settings["gain"] / self.temperature
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: setattr(net, "temperature", torch.tensor(4.0)),
+        lambda net: setattr(net, "activation", torch.tanh),
+        lambda net: net.settings.update(gain=3.0),
+        lambda net: net.conv.register_forward_pre_hook(lambda _, args: (args[0] * 5,)),
+    ],
+    ids=["tensor", "function", "dict", "pre-hook"],
+)
+@torch.no_grad()
+def test_the_inferer_sees_every_change_of_a_module(change):
+    net, x = Settable().eval(), torch.randn(1, 1, 8, 8)
+    inferer = SlidingWindowInferer((8, 8))
+    inferer(x, net)
+    change(net)
+    torch.testing.assert_close(inferer(x, net), net(x), rtol=1e-4, atol=1e-5)
+
+
+def test_probabilities_are_refused_where_gradients_are_wanted():
+    with pytest.raises(sw.UnsupportedError, match="no gradients"):
+        SlidingWindowInferer(ROI, output="probabilities")(VOLUME, small_net().train())

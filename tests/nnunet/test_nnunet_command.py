@@ -104,6 +104,16 @@ def test_mistakes(segment, arguments, message):
 
 def test_a_preview_is_upright_with_either_reader():
     lps = {"sitk_stuff": {"direction": np.eye(3).ravel()}}
-    assert _upright(lps) == ([0, 1, 2], [0, 2])
+    assert _upright(lps) == ([0, 1, 2], (0, 2))
     sagittal = np.array([[0, 0, 2, 0], [-1, 0, 0, 0], [0, 3, 0, 0], [0, 0, 0, 1]])  # P, S, R
-    assert _upright({"nibabel_stuff": {"original_affine": sagittal}}) == ([1, 2, 0], [0])
+    assert _upright({"nibabel_stuff": {"original_affine": sagittal}}) == ([1, 2, 0], (0,))
+
+
+def test_a_preview_does_not_replace_labels_that_are_a_png(segment):
+    options = {"patch": (12, 16), "spacing": (1.0, 1.0), "reader": "NaturalImage2DIO"}
+    dataset = tiny_results(Path("model"), name="2d", **options) / "dataset.json"
+    dataset.write_text(dataset.read_text().replace(".nii.gz", ".png"))
+    Image.fromarray(scan()[0, 3].astype(np.int16).astype(np.uint8)).save("a_0000.png")
+    segment("model a_0000.png out --no-mirror --preview")
+    assert {path.name for path in Path("out").iterdir()} == {"a.png", "a.preview.png"}
+    assert np.asarray(Image.open("out/a.png")).shape == scan().shape[2:]

@@ -244,3 +244,18 @@ def test_a_forked_child_can_run_what_its_parent_compiled():
     if (child := os.fork()) == 0:
         os._exit(int(function(x).numpy().min() != 1))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_pytorch_may_later_overwrite_what_a_segment_has_read():
+    def block(x, weight):
+        h = x.atan()  # stays in PyTorch, as dropout does
+        h += F.conv2d(F.relu(h), weight)
+        return h
+
+    check_gradients(compiled(block), block, randn(1, 3, 4, 5), randn(3, 3, 1, 1))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    weight = randn(3, 3, 1, 1)
+    compiled(lambda x: F.conv2d(x, weight))(randn(1, 3, 4, 5)).sgn().sum().backward()
+    assert not weight.grad.any()

@@ -139,3 +139,23 @@ def test_reference_nets(name):
         assert_near(compiled(net)(x), net(x), 2e-4)
     # Among millions of activations, rounding puts a few on the other side of a kink.
     check_gradients(compiled(net), net, x, tolerance=2e-2)
+
+
+def test_what_is_masked_out_puts_no_nan_into_a_gradient():
+    mask = torch.arange(4)[:, None].expand(4, 4) < 3
+
+    def each(x, q):
+        norms = [torch.linalg.vector_norm(x, order, dim=1) for order in (2, 3)]
+        attended = F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+        return *norms, x.std(1), x.abs().log1p(), (x - 20).exp().log1p(), attended
+
+    x = randn(3, 5).detach() * torch.tensor([[1], [0], [1]])
+    check_gradients(compiled(each), each, x.requires_grad_(), randn(1, 2, 4, 8))
+
+
+def test_one_operator_takes_a_tensor_under_its_old_and_its_new_name():
+    def twice(x):
+        y = x + 1
+        return torch.cat([y, F.relu(y, inplace=True)])
+
+    check_gradients(compiled(twice), twice, randn(4, 5))

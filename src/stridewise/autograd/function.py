@@ -99,6 +99,13 @@ def _lower(
     return programs.lower(compiler, graph, strides, [layout.strides for layout in outputs], size)
 
 
+def _in_memory(gradient: Tensor) -> Tensor:
+    """Autograd may hand over a sparse tensor, a lazy negation, or zeros that have no storage."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype)
+    return gradient.to_dense().resolve_neg()
+
+
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     return [x.data_ptr() for x in tensors]
 
@@ -174,7 +181,7 @@ class _Step(torch.autograd.Function):
                 "Run this part of the model in plain PyTorch."
             )
         (*read, block), derivative = ctx.saved_tensors, ctx.training.derivative
-        given = [gradients[n].to_dense().resolve_neg() for n in derivative.differentiable]
+        given = [_in_memory(gradients[n]) for n in derivative.differentiable]
         results = ctx.training.backward([*given, *read], block)
         found = dict(zip(derivative.reaches, results, strict=True))
         return None, *map(found.get, range(len(derivative.forward.inputs)))

@@ -39,10 +39,6 @@ class Taps:
         positions = np.floor(centres).astype(np.int64) + np.arange(1 - reach, reach + 1)
         return _banded(size, positions.clip(0, size - 1), weigh(abs(positions - centres)))
 
-    @classmethod
-    def identity(cls, size: int) -> Taps:
-        return cls.of(size, size, NEAREST)
-
     def __len__(self) -> int:
         return len(self.starts)
 

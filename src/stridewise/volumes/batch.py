@@ -29,7 +29,8 @@ class Case(NamedTuple):
     @property
     def preview(self) -> Path:
         stem = self.result.stem if self.result.suffix.lower() == ".gz" else self.result.name
-        return self.result.with_name(stem).with_suffix(".png")
+        is_taken = self.result.suffix.lower() == ".png"  # by the labels of a 2-D nnU-Net
+        return self.result.with_name(stem).with_suffix(".preview.png" if is_taken else ".png")
 
 
 class Pipeline(Protocol):

@@ -59,10 +59,10 @@ class Partition:
             trace = tracer(node)
             if isinstance(trace, str):
                 self._reasons[node] = trace
-            else:
-                self.traces[node] = trace
-        for node in filter(self._is_in_place, self._calls):
-            node.replace_all_uses_with(node.all_input_nodes[0])  # which is the same tensor
+                continue
+            self.traces[node] = trace
+            if trace.is_in_place:  # at once, so that its users are traced as they will be called
+                node.replace_all_uses_with(node.all_input_nodes[0])
 
     def _is_in_place(self, node: fx.Node) -> bool:
         return node in self.traces and self.traces[node].is_in_place

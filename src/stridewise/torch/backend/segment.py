@@ -55,6 +55,9 @@ class Segment(nn.Module):
         self._options = options
         written = {x.all_input_nodes[n] for x, trace in self._traces.items() for n in trace.written}
         self._written = [n for n, x in enumerate(self._inputs) if x in written]
+        self._unsafe_to_save = [
+            n for n, x in enumerate(inputs_of(nodes)) if copies[x] in written or _is_overwritten(x)
+        ]
         self._numbers = {
             n: getattr(torch, dtype_of(example(x)))
             for n, x in enumerate(self._inputs)
@@ -83,7 +86,7 @@ class Segment(nn.Module):
             given[n] = torch.tensor(given[n], dtype=dtype, device="cpu")
         fixed = None
         if torch.is_grad_enabled() and any(x.requires_grad for x in given):
-            for n in self._written:
+            for n in self._unsafe_to_save:
                 given[n] = given[n].clone()  # the backward pass may read its present contents
         elif self._weights:
             fixed = self._snapshots.find([given[n] for n in self._weights], self._function)
@@ -121,6 +124,13 @@ class Segment(nn.Module):
         c = Composer(builder)
         graph = builder.finish(*(c.cast(values[y], dtype_of(example(y))) for y in outputs))
         return TensorFunction(passes.simplify(graph), self._options, list(map(_order, outputs)))
+
+
+def _is_overwritten(node: fx.Node) -> bool:
+    """Anywhere in the captured graph, which leaves its mark on the example's version."""
+    x = example(node)
+    is_counted = torch.is_tensor(x) and not x.is_inference()
+    return is_counted and not examples.is_weight(node) and x._version > 0
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:
