@@ -55,13 +55,13 @@ def passes(case, prepare):
     """False if the case is refused."""
     try:
         run = prepare(case.model)
+        answers = [run([array(x) for x in inputs]) for inputs, _ in case.data_sets]
     except sw.UnsupportedError:
         return False
     coarser = [
         atol for part, atol in COARSER.items() if part in case.name and "expanded" in case.name
     ]
-    for inputs, outputs in case.data_sets:
-        results = run([array(x) for x in inputs])
+    for results, (_, outputs) in zip(answers, case.data_sets, strict=True):
         for actual, expected in zip(results, map(array, outputs), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
             if expected.dtype.kind in "biu":

@@ -217,5 +217,5 @@ def test_an_if_that_squeezes_a_free_axis():
     )
     x = noise(1, 3, 1, 4)
     assert_close(run(prepared(model, x), x)[0], x[:, :, 0])
-    with pytest.raises(sw.InputError, match="do not fit this model"):
+    with pytest.raises(sw.UnsupportedError, match="different ranks"):
         run(prepared(model), noise(1, 3, 2, 4))

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from stridewise.dtypes import Array
-from stridewise.errors import InputError, ModelError
+from stridewise.errors import Error, InputError
 from stridewise.graph.builder import Builder
 from stridewise.graph.core import Graph, Value
 from stridewise.graph.rules import shapes_agree, spelled
-from stridewise.graph.sizes import If
+from stridewise.graph.sizes import Guard, If
 
 
 def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
@@ -17,13 +17,13 @@ def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Valu
     A node that does not fit is an error only if an output needs it, since it may lie in a branch
     that is not taken.
     """
-    new: dict[Value, Value | ModelError] = dict(zip(graph.inputs, inputs, strict=True))
+    new: dict[Value, Value | Error] = dict(zip(graph.inputs, inputs, strict=True))
     reads = Counter(graph.outputs)
     reads.update(x for node in graph.nodes for x in node.operands)
 
     def find(value: Value) -> Value:
         found = new.get(value, value)
-        if isinstance(found, ModelError):
+        if isinstance(found, Error):
             raise found
         return found
 
@@ -32,10 +32,12 @@ def replay(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Valu
             if isinstance(node.op, If) and (condition := find(node.inputs[0]).data) is not None:
                 new[node.output] = find(node.inputs[1 if condition.all() else 2])
             else:
+                if isinstance(node.op, Guard):  # its complaint explains any misfit before it
+                    builder.add(node.op, *[find(node.inputs[0])] * 2, layer=node.layers)
                 late = {name: find(value) for name, value in node.late.items()}
                 operands = map(find, node.inputs)
                 new[node.output] = builder.add(node.op, *operands, layer=node.layers, late=late)
-        except ModelError as error:
+        except Error as error:
             new[node.output] = error
         for value in node.operands:
             reads[value] -= 1

@@ -6,6 +6,7 @@ from math import ceil, isfinite
 import numpy as np
 
 from stridewise.dtypes import Array
+from stridewise.errors import ModelError, UnsupportedError
 from stridewise.graph.core import FREE, Operator, TensorType, Value
 from stridewise.graph.rules import agree, count, require, shared_dtype, widened
 
@@ -65,11 +66,14 @@ class Guard(Operator):
     """Inputs: a condition that the model was traced under, and a value to pass on if it holds."""
 
     complaint: str
+    is_refusal: bool = False
+    """The inputs that fail it are valid, and the limit is ours."""
 
     def infer(self, *inputs: Value) -> TensorType:
         condition, x = inputs
         _check_flag(condition)
-        require(condition.data is None or condition.data.item(), self.complaint)
+        if condition.data is not None and not condition.data.item():
+            raise (UnsupportedError if self.is_refusal else ModelError)(self.complaint)
         return TensorType(x.dtype, x.shape)
 
     def evaluate(self, *inputs: Array) -> Array:

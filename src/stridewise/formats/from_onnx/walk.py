@@ -133,11 +133,11 @@ def _chosen(call: Call, condition: Value, a: Value, b: Value) -> Value:
     if a.rank == b.rank:
         return call.add(If(), condition, a, b)
     complaint = (
-        f"the branches of {quoted(call.layer)} give different ranks, and only the lower can run "
-        "while sizes are free. Export the model with these sizes fixed."
+        "its branches give different ranks, and only the lower can run while sizes are free. "
+        "Export the model with these sizes fixed."
     )
     holds, lower = (condition, a) if a.rank < b.rank else (call.apply("not", condition), b)
-    return call.add(Guard(complaint), holds, lower)
+    return call.add(Guard(complaint, is_refusal=True), holds, lower)
 
 
 def _convert(call: Call) -> Sequence[Value]:
