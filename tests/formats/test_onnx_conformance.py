@@ -21,6 +21,7 @@ COARSER = {
     # Spelled out in primitives, these lose digits that the expected values have kept.
     "logsoftmax_small_log_probability": 1e-4,
     "attention_4d_causal_fp16": 1e-3,
+    "geglu": 1e-6,
 }
 
 
