@@ -12,6 +12,7 @@ from stridewise.codegen.vectors import Vector, constant, element_type, splat
 from stridewise.dtypes import ITEM_BYTES
 
 _STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
+_CLOSE_STRIDE = 4
 
 
 def computed_as(dtype: str) -> str:
@@ -53,7 +54,7 @@ class Pointer:
         return replace(self, name=self.function.compute(select))
 
     def load(self, count: Int | None = None, stride: Int = 1, lanes: int | None = None) -> Vector:
-        """Read `count` elements, `stride` apart, and touch no others.
+        """Read `count` elements, `stride` apart, and nothing before the first or after the last.
 
         The remaining lanes are zero, except that a constant stride of 0 fills every lane.
         """
@@ -63,6 +64,8 @@ class Pointer:
             return self._decode(self._load_whole(1)).shuffle([0] * lanes)
         if isinstance(count, int) and self._is_plain(count, stride, lanes):
             return self._decode(self._load_whole(count).resized(lanes))
+        if is_constant(count, lanes) and isinstance(stride, int) and 1 < stride <= _CLOSE_STRIDE:
+            return self._decode(self._load_close(stride, lanes))
         zeros = constant(self.function, [0] * lanes, self._stored)
         mask = first_lanes(self.function, count, lanes)
         if is_constant(stride, 1):
@@ -114,6 +117,15 @@ class Pointer:
         result = Vector(self.function, "", self._stored, lanes)
         load = f"load {result.type}, ptr {self.name}, align {ITEM_BYTES[self.dtype]}"
         return replace(result, name=self.function.compute(load))
+
+    def _load_close(self, stride: int, lanes: int) -> Vector:
+        """By whole loads and shuffles, which on many CPUs are far quicker than a gather."""
+        result, span = self._load_whole(lanes), (lanes - 1) * stride + 1
+        for start in (*range(0, span - lanes, lanes), span - lanes):
+            places = (lane * stride - start for lane in range(lanes))
+            picks = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)]
+            result = result.shuffle(picks, (self + start)._load_whole(lanes))
+        return result
 
     def _aligned(self, type: str, name: str) -> _Address:
         return _Address(type, f"align {ITEM_BYTES[self.dtype]} {name}")

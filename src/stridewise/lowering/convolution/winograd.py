@@ -43,6 +43,8 @@ BLOCK_TILES = (6, 12, 24, 48)
 INPUT_CYCLES, OUTPUT_CYCLES = 1.3, 0.8
 """For a vector of one point, and for each axis that is transformed."""
 LOCATING_CYCLES = 80
+STAGING_TRIPS = 2.5
+"""A staged slot is fetched for writing, evicted, and read again, mostly by another core."""
 L3_SHARE = 0.1
 """What weights can count on, beside the activations and a server's other tenants."""
 PACKING_CYCLES = 0.4
@@ -300,7 +302,7 @@ class _Estimate:
         moving = costs.streaming_cycles(target, slots, max(slots, target.l2_bytes))
         traffic = self.weight_bytes / costs.MEMORY_BYTES_PER_CYCLE + moving
         product = costs.overlapped(self._product_cycles(tile, self.count), traffic)
-        transforms = self._transform_cycles() + moving
+        transforms = self._transform_cycles() + STAGING_TRIPS * moving
         tasks = min(self.count * self.bands, costs.ENOUGH_TASKS)
         halves = 2 * costs.with_imbalance(target, transforms / 2, tasks)
         return halves + costs.with_imbalance(target, product, costs.ENOUGH_TASKS // 2)
