@@ -24,7 +24,7 @@ def race_net(name: str, options: argparse.Namespace) -> Result:
     problem = Problem(
         net, example, options.threads, options.precision, options.winograd, options.from_module
     )
-    result = race(name, problem, options.engines, options.rounds)
+    result = race(name, problem, options.engines, options.rounds, seconds=options.seconds)
     if options.profile and result.fastest(ours=True):
         print(problem.model.profile(example.numpy()))
     return result
@@ -34,6 +34,7 @@ def main() -> int:
     parser = race_parser(__doc__, ["stridewise", *PEERS])
     parser.add_argument("names", nargs="*", default=["reference"], help="nets or groups of them")
     parser.add_argument("--shape", type=parse_sizes, help="the input's shape, as in 1x3x320x320")
+    parser.add_argument("--seconds", type=float, default=0, help="race each net at least so long")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--from-module", action="store_true", help="compile without ONNX")
     parser.add_argument("--profile", action="store_true", help="print each net's calls too")

@@ -43,14 +43,21 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def median_seconds(
-    runs: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2, pause: float = 0.1
+    runs: Mapping[str, Callable[[], object]],
+    rounds: int,
+    turn: float = 0.2,
+    pause: float = 0.1,
+    seconds: float = 0,
 ) -> dict[str, float]:
     """In each round, every engine gets a turn of `turn` seconds, or of one run if that is longer.
 
-    The pause lets the previous engine's threads stop spinning.
+    The pause lets the previous engine's threads stop spinning. More rounds follow until `seconds`
+    have passed, since a shared machine's speed can swing for seconds at a time.
     """
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
+    end = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < end:
+        rounds -= 1
         for name, run in runs.items():
             time.sleep(pause)
             marks = [time.perf_counter()]

@@ -91,7 +91,7 @@ def test_bfloat16_tiles_are_small(form, target):
 
 
 def test_it_is_chosen_explained_and_can_be_refused():
-    (call,) = check_conv("1x32x16x16x16 k3 p1", "winograd").calls
+    (call,) = (each for each in check_conv("1x32x16x16x16 k3 p1", "winograd").calls if each.flops)
     assert "F(" in call.detail
     assert any(line.startswith("direct") and "times the cost" in line for line in call.considered)
     assert "lanewise: there is only one group" in call.considered
