@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Runs tests on 64-bit Arm, and so on the NEON target, under qemu-user on an x86 Debian.
+#
+#     apt-get install qemu-user
+#     scripts/test_on_arm.sh [PYTEST ARGUMENTS]
+#
+# It unpacks Debian's Arm Python and the Arm wheels into ARM_ROOT once, and installs nothing.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root="${ARM_ROOT:-$PWD/build/arm}"
+
+if [[ ! -e "$root/ready" ]]; then
+    mkdir -p "$root"/apt/{lists,archives}/partial
+    : > "$root/apt/status"
+    apt=(
+        apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+        -o "Dir::State::lists=$root/apt/lists" -o "Dir::State::status=$root/apt/status"
+        -o "Dir::Cache=$root/apt" -o Debug::NoLocking=1
+    )
+    "${apt[@]}" update
+    "${apt[@]}" install --yes --download-only --no-install-recommends python3 libstdc++6
+    for package in "$root"/apt/archives/*.deb; do dpkg --extract "$package" "$root"; done
+    version="$(readlink "$root/usr/bin/python3")"
+    # This torch is the last whose Arm wheel needs no CUDA libraries. It is only the tests' oracle.
+    python3 -m pip install --quiet --target "$root/site" --only-binary :all: \
+        --python-version "${version#python}" \
+        --platform manylinux2014_aarch64 --platform manylinux_2_27_aarch64 \
+        --platform manylinux_2_28_aarch64 \
+        llvmlite ml-dtypes numpy onnx platformdirs rich safetensors typer xxhash \
+        hypothesis pytest pytest-xdist torch==2.9.1
+    touch "$root/ready"
+fi
+
+[[ $# -gt 0 ]] || set -- tests/runtime tests/codegen tests/kernels tests/convolution
+export QEMU_LD_PREFIX="$root" QEMU_CPU=neoverse-n1 PYTHONPATH="$PWD/src:$root/site"
+exec qemu-aarch64 "$root/usr/bin/python3" -m pytest "$@"
