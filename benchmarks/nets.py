@@ -3,7 +3,7 @@
 python -m benchmarks.nets                       # the ten reference nets
 python -m benchmarks.nets other2d other3d       # nets from other libraries
 python -m benchmarks.nets timm:regnety_016 --batch 8 --engines stridewise,openvino
-python -m benchmarks.nets resnext3d101 --shape 10x3x32x128x170 --rounds 0
+python -m benchmarks.nets resnext3d101 --shape 1x3x32x128x170 --rounds 0 --engines torch-native
 STRIDEWISE_TARGET=avx2 python -m benchmarks.nets     # the peers are held to AVX2 too
 """
 

@@ -93,8 +93,11 @@ def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: f
             del result.absent[engine]  # a peer that is only a little off keeps its place
         runs[engine], result.seconds[engine] = run, seconds
         if ours and not result.flops:
-            report = problem.model.explain(problem.example.numpy())
-            result.flops = sum(call.flops for call in report.calls)
+            result.flops = problem.model.explain(problem.example.numpy()).flops
+        if not rounds:  # such runs are large, and their working memory would add up
+            del runs[engine], run
+            if ours:
+                problem.model.release()
     if rounds:
         result.seconds = median_seconds(runs, rounds, **pace)
     return result
