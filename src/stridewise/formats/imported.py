@@ -66,6 +66,8 @@ def _named(fields: tuple[str, ...], items: Sequence[Any]) -> Any:
 
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    kind: Any = namedtuple("Outputs", fields)  # type: ignore[misc]
-    kind.__reduce__ = lambda items: (_named, (fields, list(items)))  # pickle cannot find the class
-    return kind
+    def reduce(items: Sequence[Any]) -> tuple[Any, ...]:
+        return _named, (fields, list(items))  # pickle could not find the class by its name
+
+    make: Any = namedtuple
+    return type("Outputs", (make("Outputs", fields),), {"__reduce__": reduce, "__slots__": ()})

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stridewise.codegen.kernel import SCRATCH_BASE
+from stridewise.dtypes import ITEM_BYTES
 from stridewise.graph.fused import Formula
 from stridewise.kernels.source import Piece
 from stridewise.lowering.context import Context
@@ -18,6 +19,9 @@ from stridewise.lowering.ends import Input, Output, Triple
 from stridewise.lowering.launch import Argument, PlannedCall
 from stridewise.lowering.views import View, coalesce
 from stridewise.runtime.program import ARENA_BASE
+
+CACHE_WAY_BYTES = 4096
+"""Rows that are this far apart share one set of L1, so copying them beats reading them in place."""
 
 
 class Window(NamedTuple):
@@ -132,6 +136,8 @@ class Problem:
         is_pointwise = self.window == Window() and first.shape[2:] == output.shape[2:]
         is_matrix = is_pointwise and is_channels_last and is_flat(views, with_samples=False)
         is_plain = is_matrix and len(views) == 1 and not self.source.prologues[0].steps
+        pitch = first.strides[4] * ITEM_BYTES[first.dtype]
+        is_plain &= pitch == 0 or pitch % CACHE_WAY_BYTES != 0
         is_aligned = first.dtype == "float32" or not any(
             number % 2 for number in (first.offset, self.weights.shape[2], *first.strides[::4])
         )
