@@ -6,6 +6,7 @@ python -m benchmarks.scaling [NET] [--cores 64]
 from __future__ import annotations
 
 import argparse
+import timeit
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -47,7 +48,7 @@ def main() -> None:
             f"(the FMA peak: {peaks[count] / peaks[1]:.2f}×)"
         )
 
-    print_growth(path, x, options.net, options.rounds // 2)
+    print_growth(path, x, options.net, options.rounds // 4)
     print_task_counts(path, options.cores)
 
 
@@ -57,7 +58,8 @@ def print_growth(path: Path, x: np.ndarray, name: str, rounds: int) -> None:
         "usual": partial(sw.compile(path), x),
         "larger": partial(sw.compile(exports.onnx_file(net, larger)), larger.numpy()),
     }
-    times = median_seconds(runs, rounds, turn=1)
+    # Turns long enough for several laps of each, or only one side would lose its cold first lap.
+    times = median_seconds(runs, rounds, turn=2.5 * timeit.timeit(runs["larger"], number=1))
     ratio = times["larger"] / larger.numel() / (times["usual"] / x.size)
     print(f"On {format_sizes(larger.shape)}, a voxel takes {ratio:.2f} times as long.")
 
