@@ -63,12 +63,12 @@ def of_program(program: ExportedProgram) -> list[str]:
 
 def guarded(
     c: Composer,
-    y: Value,
+    outputs: list[Value],
     conditions: list[str],
     inputs: Mapping[str, Value],
     traced: Mapping[str, torch.Tensor],
-) -> Value:
-    """Passes `y` on, if the inputs' sizes meet every condition."""
+) -> list[Value]:
+    """Passes the outputs on, if the inputs' sizes meet every condition."""
     spellings: dict[str, str] = {}
     conditions = list(conditions)
     for name, tensor in traced.items():
@@ -93,8 +93,8 @@ def guarded(
                 f"the trace holds only if {text!r}, which cannot be checked. Fix those sizes."
             ) from None
         complaint = f"the model was traced for sizes with {text}. Compile it again for these sizes."
-        y = c.add(Guard(complaint), holds, y)
-    return y
+        outputs = [c.add(Guard(complaint), holds, y) for y in outputs]
+    return outputs
 
 
 def _spell_source(found: re.Match[str]) -> str:

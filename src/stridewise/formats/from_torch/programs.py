@@ -46,7 +46,7 @@ def read_program(program: ExportedProgram, just_traced: bool = False) -> Importe
     ]
     if not outputs:
         raise UnsupportedError("the model returns no tensor")
-    outputs = [guards.guarded(c, y, conditions, inputs, traced) for y in outputs]
+    outputs = guards.guarded(c, outputs, conditions, inputs, traced)
     first_seen: dict[str, str] = {}
     ports = []
     for name, x in inputs.items():

@@ -50,13 +50,14 @@ class Segment(nn.Module):
         super().__init__()
         self._graph, copies = _copied(nodes)
         self._traces = {copies[node]: traces[node] for node in nodes}
-        self._inputs = [copies[node] for node in inputs_of(nodes)]
+        sources = inputs_of(nodes)
+        self._inputs = [copies[node] for node in sources]
         self._outputs = [copies[node] for node in outputs_of(nodes)]
         self._options = options
         written = {x.all_input_nodes[n] for x, trace in self._traces.items() for n in trace.written}
         self._written = [n for n, x in enumerate(self._inputs) if x in written]
         self._unsafe_to_save = [
-            n for n, x in enumerate(inputs_of(nodes)) if copies[x] in written or _is_overwritten(x)
+            n for n, x in enumerate(sources) if copies[x] in written or _is_overwritten(x)
         ]
         self._numbers = {
             n: getattr(torch, dtype_of(example(x)))
@@ -64,7 +65,7 @@ class Segment(nn.Module):
             if not torch.is_tensor(example(x))
         }
         self._gives_number = [not torch.is_tensor(example(y)) for y in self._outputs]
-        are_fixed = [examples.is_weight(x) and copies[x] not in written for x in inputs_of(nodes)]
+        are_fixed = [examples.is_weight(x) and copies[x] not in written for x in sources]
         self._weights = [n for n, is_fixed in enumerate(are_fixed) if is_fixed]
         self._others = [n for n, is_fixed in enumerate(are_fixed) if not is_fixed]
         self._snapshots = Snapshots(frozen)
