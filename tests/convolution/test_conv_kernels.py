@@ -3,8 +3,8 @@ import pytest
 from conv_cases import check_conv, small_integers
 
 from benchmarks.tiles import preferring
-from harness import channels_last, check, kernels_of
-from stridewise.graph import Conv
+from harness import channels_last, check, kernels_of, noise
+from stridewise.graph import Conv, Elementwise
 
 CASES = {
     "pointwise": [
@@ -31,6 +31,8 @@ CASES = {
         "1x71x18x31 g71 k3 p1 s2",
         "1x7x15x16 o21 g7 k3x13 p2x6 s4x3 d2",
         "1x105x300 g105 k31 p15",
+        "2x24x7x9x23 g24 k3 p1 s1x2x2",
+        "1x20x13x40 o40 g20 k3x2 p2x3 s2x3 d3x2",
     ],
     "narrow groups": ["1x22x9x20 o22 g11 k3 p1", "2x14x4x6x7 o21 g7 k1x3x3 p0x1x1 s1x2x2"],
     "transposed": [
@@ -95,6 +97,45 @@ def test_asymmetric_padding(groups):
 def test_any_input_strides(view, channels):
     x, weight = view(small_integers(2, channels, 8, 9)), small_integers(7, channels, 3, 3)
     check(Conv((1, 1), (1, 1), (1, 1), (1, 1)), x, weight, winograd=False, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "text", ["2x1x19x150 o21 k3 p1", "1x3x4x5x77 o7 k3 p1 s2", "1x6x700 o8 g2 k5 p9 s3 d2"]
+)
+def test_planes_along_the_width(text, target):
+    with preferring("planar"):
+        (call,) = check_conv(text, order=None, target=target).calls
+    assert "planar" in call.detail
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_planes_with_an_epilogue_of_every_layout(dtype):
+    def layer(builder, x, weight, residual, row):
+        y = builder.add(Conv((1, 1), (1, 1), (1, 1), (1, 1)), x, weight)
+        return builder.add(
+            Elementwise("multiply"), builder.add(Elementwise("add"), y, residual), row
+        )
+
+    shapes = (2, 2, 5, 90), (5, 2, 3, 3), (2, 5, 5, 90), (90,)
+    x, weight, residual, row = (noise(*shape, dtype=dtype) for shape in shapes)
+    with preferring("planar"):
+        program = check(
+            layer,
+            x,
+            weight,
+            channels_last(residual),
+            row,
+            tolerance=3e-3 if dtype == "float16" else 2e-6,
+        )
+    assert any("planar" in call.detail for call in program.calls)
+
+
+@pytest.mark.parametrize(
+    ("text", "in_place"), [("1x96x30x30 g96 k3 p1 s2", True), ("1x96x30x30 g96 k7 p3", False)]
+)
+def test_depthwise_stages_only_what_it_reads_often(text, in_place):
+    (call,) = check_conv(text, "depthwise", at_start=True).calls
+    assert ("in place" in call.detail) == in_place
 
 
 def test_a_callers_planes_are_read_and_written_without_conversion():

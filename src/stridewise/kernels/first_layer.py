@@ -1,37 +1,23 @@
 """Convolution of an input with any strides, such as the caller's planes of a few channels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stridewise.codegen import (
-    Emitter,
-    Int,
-    Kernel,
-    Pointer,
-    Tensor,
-    is_constant,
-    maximum,
-    minimum,
-    unravel,
-    within,
-)
+from stridewise.codegen import Emitter, Int, Kernel, Pointer, Tensor, Vector, minimum
 from stridewise.graph.fused import Formula
 from stridewise.kernels.feeds import Window
-from stridewise.kernels.formulas import apply_formula
+from stridewise.kernels.lines import Lines, Run
 from stridewise.kernels.sink import Sink, SinkArguments
-from stridewise.kernels.source import Piece, Reader, SourceArguments, readers
+from stridewise.kernels.source import Piece, SourceArguments, readers
+from stridewise.kernels.spans import Span
 from stridewise.kernels.tasks import Split, share_of
 from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts
-
-ROWS_AHEAD = 4
 
 
 @dataclass(frozen=True)
 class FirstLayer(Kernel):
-    """For a run of an output row, copies out the input lines that it needs, with their padding.
+    """For a run of an output row, copies out the lines that it needs, and slides a tile along them.
 
-    The register tile then slides along those. The weights are [group, panel, depth tap, height
-    tap, channel, width tap, lane].
+    The weights are [group, panel, depth tap, height tap, channel, width tap, lane].
     """
 
     pieces: tuple[Piece, ...]
@@ -39,17 +25,11 @@ class FirstLayer(Kernel):
     """Of one group."""
     epilogue: Formula
     tile: TileShape
-    run: int
-    """Pixels at a time: a multiple of the tile's rows."""
-    taps: int
-    stride: int
-    dilation: int
-    """These three are along the width."""
+    run: Run
+    """It is a whole number of tiles long."""
 
-    def line_pitch(self, lanes: int) -> int:
-        """An odd number of vectors, to spread the lines over the cache's sets."""
-        span = (self.run - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return (-(-span // lanes) + 1 | 1) * lanes
+    def panel_outputs(self, lanes: int) -> int:
+        return self.tile.columns * lanes
 
     def emit(
         self,
@@ -62,63 +42,73 @@ class FirstLayer(Kernel):
         splits: tuple[Split, ...],
     ) -> None:
         (sample, _, _), (part, first, stop), (group, _, _) = (share_of(k, s) for s in splits)
-        output, inputs = Sink(k, self.epilogue, sink), readers(k, self.pieces, source)
+        lines = Lines(k, self.run, readers(k, self.pieces, source), window, sample, group)
+        output = Sink(k, self.epilogue, sink)
         output.begin(sample, part, group * self.out_channels, (group + 1) * self.out_channels)
-        depth, height, width = output.output.shape[2:]
-        channels, pitch = sum(piece.channels for piece in self.pieces), self.line_pitch(k.lanes)
-        panel_width = self.tile.columns * k.lanes
-        with k.range(first, stop) as number:
-            d, h, run = unravel(number, (depth, height, (width + self.run - 1) // self.run))
-            start = run * self.run
-            for tap, (z, y) in _live_taps(k, window, inputs[0].tensor, d, h):
-                for reader in inputs:
-                    with k.range(reader.piece.channels) as c:
-                        line = k.scratch + (tap * channels + reader.first_channel + c) * pitch
-                        place = (sample, group * reader.piece.channels + c, z, y)
-                        self._copy_line(k, reader, place, start * self.stride - window[3][2], line)
-            with k.range(0, minimum(self.run, width - start), self.tile.rows) as x:
+        self._emit_runs(k, lines, weights, output, Span(first, stop))
+
+    def _emit_runs(self, k: Emitter, lines: Lines, weights: Tensor, sink: Sink, runs: Span) -> None:
+        panel_width = self.panel_outputs(k.lanes)
+        with k.range(runs.start, runs.stop) as number:
+            d, h, w = start = lines.start_of(number, sink.output)
+            lines.copy(start, k.scratch)
+            remaining = sink.output.shape[4] - w
+            with k.range(0, minimum(self.run.pixels, remaining), self.tile.rows) as x:
                 for first_channel, count in k.pieces(self.out_channels, panel_width):
                     tile = RegisterTile(k, self.tile, lane_counts(count, k.lanes))
-                    panel = weights.at(group, first_channel // panel_width)
-                    for tap, _ in _live_taps(k, window, inputs[0].tensor, d, h):
-                        lines = (tap * channels, (tap + 1) * channels)
-                        # Not unrolled: LLVM would keep the pixels that taps share, and spill sums.
-                        with k.range(*lines) as n, k.range(self.taps) as t:
-                            left = k.scratch + n * pitch + x * self.stride + t * self.dilation
-                            tile.step(left, self.stride, panel + (n * self.taps + t) * panel_width)
-                    channel = group * self.out_channels + first_channel
-                    with output.channels(channel, tile.counts) as writer:
-                        writer.put_run((sample, d, h, start + x), tile.sums, width - start - x)
-
-    def _copy_line(
-        self, k: Emitter, reader: Reader, place: tuple[Int, ...], first: Int, line: Pointer
-    ) -> None:
-        """The input's pixels from `first` on, with zeros for those that are not there."""
-        tensor, room = reader.tensor, self.line_pitch(k.lanes) - k.lanes
-        operands = [each.at(*place[:2]).broadcast() for each in reader.operands]
-        row_stride = tensor.strides[2 if is_constant(tensor.shape[3], 1) else 3]
-        start = minimum(maximum(-first, 0), room)
-        stop = maximum(minimum(tensor.shape[4] - first, room), start)
-        with k.range(0, start, k.lanes) as x:
-            (line + x).store(k.splat(0))
-        with k.range(start, stop, k.lanes) as x:
-            for is_whole in k.either(x + k.lanes <= stop):
-                count = k.lanes if is_whole else stop - x
-                stored = tensor.at(*place, first + x).load(count, tensor.strides[4])
-                (line + x).store(apply_formula(k, reader.piece.prologue, [stored, *operands]))
-            (tensor.at(*place, first + x) + ROWS_AHEAD * row_stride).prefetch(level=2)
-        with k.range(stop, room, k.lanes) as x:
-            (line + x).store(k.splat(0))
+                    panel = weights.at(lines.group, first_channel // panel_width)
+                    for term, place in lines.steps(start, x):
+                        tile.step(k.scratch + place, self.run.stride, panel + term * panel_width)
+                    channel = lines.group * self.out_channels + first_channel
+                    with sink.channels(channel, tile.counts) as writer:
+                        writer.put_run((lines.sample, d, h, w + x), tile.sums, remaining - x)
 
 
-def _live_taps(
-    k: Emitter, window: Window, tensor: Tensor, d: Int, h: Int
-) -> Iterator[tuple[Int, tuple[Int, Int]]]:
-    """The depth and height taps of an output row that are not padding, and the rows they read."""
-    kernel, strides, dilations, pads = window
-    with k.range(kernel[0]) as depth_tap:
-        z = d * strides[0] + depth_tap * dilations[0] - pads[0]
-        with k.when(within(z, tensor.shape[2])), k.range(kernel[1]) as height_tap:
-            y = h * strides[1] + height_tap * dilations[1] - pads[1]
-            with k.when(within(y, tensor.shape[3])):
-                yield depth_tap * kernel[1] + height_tap, (z, y)
+@dataclass(frozen=True)
+class PlanarFirstLayer(FirstLayer):
+    """For an output in planes. The tile's rows are vectors of pixels, and its columns are channels.
+
+    It takes a `batch` of runs through one panel at a time, so that few planes are written at once.
+    """
+
+    batch: int
+
+    def panel_outputs(self, lanes: int) -> int:
+        return self.tile.columns
+
+    def _emit_runs(self, k: Emitter, lines: Lines, weights: Tensor, sink: Sink, runs: Span) -> None:
+        with k.range(runs.start, runs.stop, self.batch) as first:
+            count = minimum(self.batch, runs.stop - first)
+            with k.range(count) as n:
+                lines.copy(lines.start_of(first + n, sink.output), k.scratch + n * lines.words)
+            for first_channel, channels in k.pieces(self.out_channels, self.tile.columns):
+                panel = weights.at(lines.group, first_channel // self.tile.columns)
+                channel = lines.group * self.out_channels + first_channel
+                with k.range(count) as n:
+                    d, h, w = start = lines.start_of(first + n, sink.output)
+                    pixels = minimum(self.run.pixels, sink.output.shape[4] - w)
+                    with k.range(0, pixels, self.tile.rows * k.lanes) as x:
+                        copied = k.scratch + n * lines.words
+                        sums = self._sums(k, lines, start, x, copied, panel, channels)
+                        sink.put_planes((lines.sample, d, h, w + x), channel, sums, pixels - x)
+
+    def _sums(
+        self,
+        k: Emitter,
+        lines: Lines,
+        start: tuple[Int, Int, Int],
+        x: Int,
+        copied: Pointer,
+        panel: Pointer,
+        channels: int,
+    ) -> list[list[Vector]]:
+        """For each channel, its vectors of pixels."""
+        stride, panel_width = self.run.stride, -(-self.tile.columns // k.lanes) * k.lanes
+        sums = [[k.variable(k.splat(0)) for _ in range(self.tile.rows)] for _ in range(channels)]
+        for term, place in lines.steps(start, x):
+            factors = [(panel + term * panel_width + c).broadcast() for c in range(channels)]
+            for row, totals in enumerate(zip(*sums, strict=True)):
+                pixels = (copied + place + row * k.lanes * stride).load(stride=stride)
+                for total, factor in zip(totals, factors, strict=True):
+                    total.value = pixels.fma(factor, total.value)
+        return [[total.value for total in totals] for totals in sums]

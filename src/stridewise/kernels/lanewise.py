@@ -1,8 +1,11 @@
 """Depthwise and narrow-grouped convolution: each vector holds whole groups, side by side."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from stridewise.codegen import (
     Bool,
@@ -25,6 +28,10 @@ from stridewise.kernels.tasks import Split, share_of
 
 MOST_TAPS_IN_REGISTERS = 9
 
+Count = TypeVar("Count", int, Int)
+Line = Callable[[int], Vector]
+"""Loads a pixel of one input row, by its distance in staged pixels from the first of a run."""
+
 
 class Axis(NamedTuple):
     """A dilated axis is taken as interleaved sub-grids, none of which is dilated."""
@@ -43,7 +50,7 @@ class Axis(NamedTuple):
         """Staged pixels between two outputs. Pixels that no tap reads are not staged."""
         return min(self.stride * self.phases // self.dilation, self.taps)
 
-    def staged(self, outputs: Int) -> Int:
+    def staged(self, outputs: Count) -> Count:
         return (outputs - 1) * self.step + self.taps
 
     def distance(self, staged: Int) -> Int:
@@ -70,18 +77,20 @@ class Lanewise(Kernel):
     axes: tuple[Axis, Axis, Axis]
     run: int
     """Pixels along the width whose sums are in registers."""
-    plane: tuple[int, int]
-    """The most outputs of a task along height and width. The latter is a multiple of `run`."""
+    plane: tuple[int, int] | None
+    """The most outputs of a task along height and width. The latter is a multiple of `run`.
+
+    With None there is no ring, and each tap reads the input where it lies.
+    """
 
     def groups_per_vector(self, lanes: int) -> int:
         return min(self.groups, lanes // max(self.group_inputs, self.group_outputs))
 
     @property
     def staged_plane(self) -> tuple[int, int]:
-        height, width = (
-            (n - 1) * a.step + a.taps for a, n in zip(self.axes[1:], self.plane, strict=True)
-        )
-        return height, width
+        if self.plane is None:
+            return 0, 0
+        return self.axes[1].staged(self.plane[0]), self.axes[2].staged(self.plane[1])
 
     @property
     def ring_vectors(self) -> int:
@@ -97,10 +106,11 @@ class Lanewise(Kernel):
         pads: tuple[Int, ...],
         splits: tuple[Split, ...],
     ) -> None:
-        _Task(k, self, source, Sink(k, self.epilogue, sink), weights, pads, splits).run()
+        task = _StagedTask if self.plane else _InPlaceTask
+        task(k, self, source, Sink(k, self.epilogue, sink), weights, pads, splits).run()
 
 
-class _Task:
+class _Task(ABC):
     def __init__(
         self,
         k: Emitter,
@@ -131,23 +141,14 @@ class _Task:
         ]
 
     def run(self) -> None:
-        k, depth = self.k, self.axes[0]
         channels = (self._out_channel(each) for each in (self.first_vector, self.stop_vector))
         self.sink.begin(self.sample, self.part, *channels)
         has_work = (self.outputs[1] > 0) & (self.outputs[2] > 0)
-        with k.when(has_work), k.range(self.outputs[0]) as d:
-            first_new = minimum(d, 1) * depth.staged(d)
-            with k.range(self.first_vector, self.stop_vector) as vector:
-                ring = k.scratch + (vector - self.first_vector) * (
-                    self.kernel.ring_vectors * k.lanes
-                )
-                with k.range(first_new, depth.staged(d + 1)) as plane, k.when(self._has(0, plane)):
-                    self._stage(vector, plane, self._plane(ring, plane))
-                with (
-                    k.range(self.outputs[1]) as h,
-                    k.range(0, self.outputs[2], self.kernel.run) as w,
-                ):
-                    self._write(vector, d, h, w, self._convolve(vector, ring, d, h, w))
+        with self.k.when(has_work), self.k.range(self.outputs[0]) as d:
+            self._run_plane(d)
+
+    @abstractmethod
+    def _run_plane(self, d: Int) -> None: ...
 
     def _out_channel(self, vector: Int) -> Int:
         return minimum(vector * self.together, self.kernel.groups) * self.kernel.group_outputs
@@ -158,46 +159,29 @@ class _Task:
     def _has(self, axis: int, staged: Int) -> Bool:
         return within(self._input(axis, staged), self.reader.tensor.shape[2 + axis])
 
-    def _plane(self, ring: Pointer, number: Int) -> Pointer:
-        size = math.prod(self.kernel.staged_plane) * self.k.lanes
-        return ring + number % self.axes[0].taps * size
-
-    def _stage(self, vector: Int, plane: Int, target: Pointer) -> None:
-        k, kernel, tensor = self.k, self.kernel, self.reader.tensor
-        first_group, next_plane = vector * self.together, self.axes[0].distance(self.axes[0].step)
-        for groups in k.piece(first_group, kernel.groups, self.together):
+    def _loaders(self, vector: Int) -> Iterator[tuple[Int, Callable[[Pointer], Vector]]]:
+        """The vector's first input channel, and what loads it. The last vector is a case apart."""
+        kernel, first_group = self.kernel, vector * self.together
+        for groups in self.k.piece(first_group, kernel.groups, self.together):
             channel = first_group * kernel.group_inputs
-            load = self.reader.loader(self.sample, channel, groups * kernel.group_inputs)
-            with k.range(self.axes[1].staged(self.outputs[1])) as y, k.when(self._has(1, y)):
-                line = target + y * (kernel.staged_plane[1] * k.lanes)
-                row = tensor.at(self.sample, 0, self._input(0, plane), self._input(1, y))
-                with k.range(self.axes[2].staged(self.outputs[2])) as x:
-                    for inside in k.either(self._has(2, x)):
-                        pixel = row + self._input(2, x) * tensor.strides[4]
-                        (line + x * k.lanes).store(load(pixel) if inside else k.splat(0))
-                        if inside:
-                            (pixel + channel + next_plane * tensor.strides[2]).prefetch(level=2)
+            yield channel, self.reader.loader(self.sample, channel, groups * kernel.group_inputs)
 
-    def _convolve(self, vector: Int, ring: Pointer, d: Int, h: Int, w: Int) -> list[Vector]:
-        k, kernel, (depth, height, width) = self.k, self.kernel, self.axes
-        sums = [k.variable(k.splat(0)) for _ in range(kernel.run)]
-        with k.range(depth.taps) as depth_tap, k.when(self._has(0, d * depth.step + depth_tap)):
-            plane = self._plane(ring, d * depth.step + depth_tap)
-            with k.range(height.taps) as height_tap:
+    def _live_rows(self, vector: Int, d: Int, h: Int) -> Iterator[tuple[Int, Int, Pointer]]:
+        """A loop over the staged planes and rows that an output row reads, with their weights."""
+        k, (depth, height, width) = self.k, self.axes
+        row_words = self.kernel.group_inputs * width.taps * k.lanes
+        with k.range(depth.taps) as depth_tap:
+            z = d * depth.step + depth_tap
+            with k.when(self._has(0, z)), k.range(height.taps) as height_tap:
                 y = h * height.step + height_tap
                 with k.when(self._has(1, y)):
-                    line = plane + (y * kernel.staged_plane[1] + w * width.step) * k.lanes
                     row = depth_tap * height.taps + height_tap
-                    weights = self.weights.at(vector) + row * (
-                        kernel.group_inputs * width.taps * k.lanes
-                    )
-                    for tap, taps in k.pieces(width.taps, min(width.taps, MOST_TAPS_IN_REGISTERS)):
-                        self._slide(sums, line + tap * k.lanes, weights + tap * k.lanes, taps)
-        return [total.value for total in sums]
+                    yield z, y, self.weights.at(vector) + row * row_words
 
-    def _slide(
-        self, sums: list[Variable[Vector]], line: Pointer, weights: Pointer, taps: int
-    ) -> None:
+    def _new_sums(self) -> list[Variable[Vector]]:
+        return [self.k.variable(self.k.splat(0)) for _ in range(self.kernel.run)]
+
+    def _slide(self, sums: list[Variable[Vector]], line: Line, weights: Pointer, taps: int) -> None:
         """Each pixel of the line is loaded once, for all the sums that use it."""
         k, kernel, width = self.k, self.kernel, self.axes[2]
         is_depthwise = kernel.group_inputs == kernel.group_outputs == 1
@@ -208,13 +192,12 @@ class _Task:
             picks = k.vector([group * kernel.group_inputs for group in groups], "int32")
             picks += k.splat(member, "int32")
             for x in range((kernel.run - 1) * width.step + taps):
-                pixel = (line + x * k.lanes).load()
-                pixel = pixel if is_depthwise else pixel.permute(picks)
+                pixel = line(x) if is_depthwise else line(x).permute(picks)
                 for number, total in enumerate(sums):
                     if 0 <= (tap := x - number * width.step) < taps:
                         total.value = pixel.fma(factors[tap], total.value)
 
-    def _write(self, vector: Int, d: Int, h: Int, w: Int, sums: list[Vector]) -> None:
+    def _write(self, vector: Int, d: Int, h: Int, w: Int, sums: list[Variable[Vector]]) -> None:
         kernel = self.kernel
         z, y, x = (
             o + n * a.phases for o, n, a in zip(self.origin, (d, h, w), self.axes, strict=True)
@@ -222,5 +205,86 @@ class _Task:
         for groups in self.k.piece(vector * self.together, kernel.groups, self.together):
             counts = [groups * kernel.group_outputs]
             with self.sink.channels(self._out_channel(vector), counts) as writer:
-                rows, valid = [[total] for total in sums], self.outputs[2] - w
+                rows, valid = [[total.value] for total in sums], self.outputs[2] - w
                 writer.put_run((self.sample, z, y, x), rows, valid, self.axes[2].phases)
+
+
+class _StagedTask(_Task):
+    def _run_plane(self, d: Int) -> None:
+        k, kernel, depth = self.k, self.kernel, self.axes[0]
+        first_new = minimum(d, 1) * depth.staged(d)
+        with k.range(self.first_vector, self.stop_vector) as vector:
+            ring = k.scratch + (vector - self.first_vector) * (kernel.ring_vectors * k.lanes)
+            with k.range(first_new, depth.staged(d + 1)) as plane, k.when(self._has(0, plane)):
+                self._stage(vector, plane, self._plane(ring, plane))
+            with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], kernel.run) as w:
+                self._write(vector, d, h, w, self._convolve(vector, ring, d, h, w))
+
+    def _plane(self, ring: Pointer, number: Int) -> Pointer:
+        size = math.prod(self.kernel.staged_plane) * self.k.lanes
+        return ring + number % self.axes[0].taps * size
+
+    def _stage(self, vector: Int, plane: Int, target: Pointer) -> None:
+        k, tensor = self.k, self.reader.tensor
+        next_plane = self.axes[0].distance(self.axes[0].step)
+        for channel, load in self._loaders(vector):
+            with k.range(self.axes[1].staged(self.outputs[1])) as y, k.when(self._has(1, y)):
+                line = target + y * (self.kernel.staged_plane[1] * k.lanes)
+                row = tensor.at(self.sample, 0, self._input(0, plane), self._input(1, y))
+                with k.range(self.axes[2].staged(self.outputs[2])) as x:
+                    for inside in k.either(self._has(2, x)):
+                        pixel = row + self._input(2, x) * tensor.strides[4]
+                        (line + x * k.lanes).store(load(pixel) if inside else k.splat(0))
+                        if inside:
+                            (pixel + channel + next_plane * tensor.strides[2]).prefetch(level=2)
+
+    def _convolve(
+        self, vector: Int, ring: Pointer, d: Int, h: Int, w: Int
+    ) -> list[Variable[Vector]]:
+        k, width, sums = self.k, self.axes[2], self._new_sums()
+        for z, y, weights in self._live_rows(vector, d, h):
+            first = y * self.kernel.staged_plane[1] + w * width.step
+            for tap, taps in k.pieces(width.taps, min(width.taps, MOST_TAPS_IN_REGISTERS)):
+                line = partial(self._load, self._plane(ring, z) + (first + tap) * k.lanes)
+                self._slide(sums, line, weights + tap * k.lanes, taps)
+        return sums
+
+    def _load(self, first: Pointer, x: int) -> Vector:
+        return (first + x * self.k.lanes).load()
+
+
+class _InPlaceTask(_Task):
+    """It takes all its vectors of a run before the next run, and so reads memory in order."""
+
+    def _run_plane(self, d: Int) -> None:
+        k, width, run = self.k, self.axes[2], self.kernel.run
+        with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], run) as w:
+            first = w * width.step
+            is_inside = self._has(2, first) & self._has(2, first + width.staged(run) - 1)
+            with k.range(self.first_vector, self.stop_vector) as vector:
+                sums = self._new_sums()
+                for channel, load in self._loaders(vector):
+                    for inside in k.either(is_inside):
+                        for z, y, weights in self._live_rows(vector, d, h):
+                            line = partial(self._load, load, channel, (z, y, first), inside)
+                            self._slide(sums, line, weights, width.taps)
+                self._write(vector, d, h, w, sums)
+
+    def _load(
+        self,
+        load: Callable[[Pointer], Vector],
+        channel: Int,
+        first: tuple[Int, Int, Int],
+        is_inside: bool,
+        x: int,
+    ) -> Vector:
+        tensor, width = self.reader.tensor, self.axes[2]
+        z, y, start = (self._input(axis, staged) for axis, staged in enumerate(first))
+        row, column = tensor.at(self.sample, 0, z, y), start + width.distance(x)
+        pixel = row + start * tensor.strides[4] + width.distance(x) * tensor.strides[4]
+        next_run = width.distance(self.kernel.run * width.step) * tensor.strides[4]
+        (pixel + channel + next_run).prefetch()
+        if is_inside:
+            return load(pixel)
+        exists = within(column, tensor.shape[4])
+        return load(pixel.only_if(exists, row)).only_if(exists)

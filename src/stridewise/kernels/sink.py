@@ -19,6 +19,9 @@ from stridewise.codegen import (
 )
 from stridewise.graph.fused import Formula
 from stridewise.kernels.formulas import apply_formula
+from stridewise.kernels.spans import Span, vectors
+
+PIXELS_AHEAD = 256
 
 Position = tuple[Int, Int, Int, Int]
 """Sample, depth, height and width."""
@@ -66,6 +69,37 @@ class Sink:
         yield Writer(self, columns, tallies)
         for tally in tallies:
             tally.save()
+
+    def put_planes(
+        self, position: Position, first: Int, channels: Sequence[Sequence[Vector]], valid: Int
+    ) -> None:
+        """For an output in planes, with no statistics: each channel's vectors along the width."""
+        k, width = self.k, len(channels[0]) * self.k.lanes
+        for is_whole in k.either(valid >= width):
+            held = None if is_whole else k.stack(len(channels) * width)
+            for channel, row in enumerate(channels):
+                for x, values in zip(range(0, width, k.lanes), row, strict=True):
+                    if held is None:
+                        self._put_pixels(position, first + channel, x, values, k.lanes)
+                    else:
+                        (held + channel * width + x).store(values)
+            if held is not None:
+                with k.range(len(channels)) as c:
+                    for start, count in vectors(k, Span(0, valid), k.lanes):
+                        values = (held + c * width + start).load()
+                        self._put_pixels(position, first + c, start, values, count)
+
+    def _put_pixels(
+        self, position: Position, channel: Int, x: Int, values: Vector, count: Int
+    ) -> None:
+        here = (*position[:3], position[3] + x)
+        operands = [
+            element(operand, here, channel).load(count, operand.strides[4])
+            for operand in self.operands
+        ]
+        place = element(self.output, here, channel)
+        place.store(apply_formula(self.k, self.epilogue, [values, *operands]), count)
+        (place + PIXELS_AHEAD).prefetch(write=True)
 
     def prefetch(self, position: Position, channel: Int) -> None:
         """Ask for the lines that writing one vector here will touch."""

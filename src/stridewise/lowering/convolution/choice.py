@@ -20,6 +20,8 @@ Candidate = Callable[[Geometry, Options], list[Plan] | Declined]
 
 CANDIDATES: tuple[Candidate, ...] = (winograd, lanewise, first_layer, direct)
 RIVALS_SHOWN = 4
+TRANSPOSING_CYCLES = 8
+"""To store a vector of channels into planes."""
 
 
 class Choice(NamedTuple):
@@ -54,13 +56,20 @@ def _choose(geometry: Geometry, options: Options, candidates: tuple[Candidate, .
             refusals.append(f"{candidate.__name__.replace('_', ' ')}: {answer.reason}")
         else:
             plans += sorted(answer, key=lambda plan: plan.cycles)[:RIVALS_SHOWN]
-    best, *rivals = sorted(
-        (_with_conversion(plan, geometry) for plan in plans), key=lambda p: p.cycles
-    )
+    priced = (_with_conversion(_with_transposing(p, geometry, options), geometry) for p in plans)
+    best, *rivals = sorted(priced, key=lambda plan: plan.cycles)
     costlier = [
         f"{p.kernel} {p.detail}: {p.cycles / best.cycles:.2f} times the cost" for p in rivals
     ]
     return Choice(best, (*costlier, *refusals))
+
+
+def _with_transposing(plan: Plan, geometry: Geometry, options: Options) -> Plan:
+    if not geometry.writes_planes or (isinstance(plan, FirstLayerPlan) and plan.is_planar):
+        return plan
+    channels = geometry.groups * geometry.out_channels
+    vectors = geometry.pixels * channels / options.target.lanes
+    return replace(plan, cycles=plan.cycles + vectors * TRANSPOSING_CYCLES)
 
 
 def _with_conversion(plan: Plan, geometry: Geometry) -> Plan:

@@ -30,6 +30,7 @@ GATHER_CYCLES, COPY_CYCLES = 5, 1.5
 """For a tap of a pixel, and for each of its vectors."""
 PRICE_OF_MORE_TASKS = 1.005
 WIDE_PADDING_SHARE = 0.85
+NARROW_PANEL = 4
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ def direct(geometry: Geometry, options: Options) -> list[Plan] | Declined:
         row = geometry.outputs[2]
         aligned = tiles.best_tile(target, row, vectors, depth, paired=paired, divides=True)
         feeds.append((Feeding.GATHERED, aligned))
+    if rows <= tile.rows and tile.columns > NARROW_PANEL:  # only panels can be dealt out
+        feeds += [
+            (feeding, tile._replace(columns=NARROW_PANEL)) for feeding, own in feeds if own == tile
+        ]
     plans = [plan for feeding, shape in feeds for plan in _plans(geometry, target, feeding, shape)]
     affordable = min(plan.cycles for plan, _ in plans) * PRICE_OF_MORE_TASKS
     cheap = ((plan, tasks) for plan, tasks in plans if plan.cycles <= affordable)
@@ -154,6 +159,8 @@ def _plans(
             # The first rows meet weights that are still on their way from memory.
             cold = all_weights / costs.MEMORY_BYTES_PER_CYCLE - arithmetic * block.pixels / rows
             cycles = costs.overlapped(arithmetic, traffic) + staging * sweeps + max(cold, 0) / 4
+            if feeding is not Feeding.IN_PLACE and outermost:  # no arithmetic hides a copy's waits
+                cycles += (sweeps - 1) * costs.streaming_cycles(target, moved, moved)
             ahead = tiles.prefetches(target, tile, block.pixels, all_weights)
             spec = Direct(
                 geometry.pieces,

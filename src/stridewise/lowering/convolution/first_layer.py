@@ -1,20 +1,25 @@
-"""Plans for the first-layer kernel, which reads an input in any layout."""
+"""Plans for the first-layer kernels, which read an input in any layout."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from stridewise.kernels.first_layer import FirstLayer
+from stridewise.codegen import Target
+from stridewise.kernels.first_layer import FirstLayer, PlanarFirstLayer
+from stridewise.kernels.lines import Run
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, Options
 from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.packing import BAND, PANEL
 from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
-from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.costs import ceil_div, even_share, round_up
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
 
 MOST_CHANNELS_LAST_CHANNELS = 8
 LONGEST_RUN = 256
+LARGEST_BATCH = 16
 LINE_CYCLES, LINE_VISIT_CYCLES = 20, 2
+SHUFFLED_STRIDE = 4
+"""Pixels that are farther apart than this would have to be gathered."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,26 @@ class FirstLayerPlan(Plan):
 
     @property
     def detail(self) -> str:
-        return str(self.spec.tile)
+        return f"{self.spec.tile}{' planar' if self.is_planar else ''}"
+
+    @property
+    def is_planar(self) -> bool:
+        return isinstance(self.spec, PlanarFirstLayer)
 
     def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
         spec, geometry, lanes = self.spec, problem.geometry, context.target.lanes
-        width = spec.tile.columns * lanes
-        packed = packing.pack(context, problem.weights, packing.WIDTH_TAPS_LAST, width)
-        runs = math.prod(geometry.outputs[:2]) * ceil_div(geometry.outputs[2], spec.run)
+        outputs = spec.panel_outputs(lanes)
+        packed = packing.pack(
+            context,
+            problem.weights,
+            packing.WIDTH_TAPS_LAST,
+            round_up(outputs, lanes),
+            panel_outputs=outputs,
+        )
+        batch = spec.batch if isinstance(spec, PlanarFirstLayer) else 1
+        runs = _runs(geometry, spec.run)
         parts = ceil_div(costs.wanted_tasks(self.cycles), geometry.samples * geometry.groups)
-        length = ceil_div(runs, parts)
+        length = max(ceil_div(runs, parts), min(batch, ceil_div(runs, LARGEST_BATCH)))
         splits, tasks = split_work((1, geometry.samples), (length, runs), (1, geometry.groups))
         arguments = {
             "source": problem.source.argument(),
@@ -44,43 +60,93 @@ class FirstLayerPlan(Plan):
             "window": problem.window.argument(),
             "splits": splits,
         }
-        scratch = 4 * _lines(geometry) * spec.line_pitch(lanes)
+        scratch = batch * _copied_bytes(geometry, spec.run, context.target)
         launch = Launch(spec, arguments, tasks, self.cycles, scratch)
         return [PlannedCall(self.kernel, [launch], self.detail, problem.flops)]
+
+
+def first_layer(geometry: Geometry, options: Options) -> list[Plan] | Declined:
+    target = options.target
+    if (
+        geometry.is_channels_last
+        and geometry.channels * geometry.groups > MOST_CHANNELS_LAST_CHANNELS
+    ):
+        return Declined("the input has many channels, and they are already together")
+    plans = [_across_channels(geometry, target)]
+    if geometry.writes_planes and geometry.window.strides[2] <= SHUFFLED_STRIDE:
+        plans.append(_along_the_width(geometry, target))
+    fitting: list[Plan] = [
+        plan
+        for plan in plans
+        if _copied_bytes(geometry, plan.spec.run, target) <= target.l2_bytes // 2
+    ]
+    return fitting or Declined("the input lines of one tile would not fit in L2")
+
+
+def _across_channels(geometry: Geometry, target: Target) -> FirstLayerPlan:
+    width, vectors = geometry.outputs[2], ceil_div(geometry.out_channels, target.lanes)
+    tile = tiles.best_tile(target, width, vectors, geometry.channels * geometry.taps)
+    ends = (geometry.pieces, geometry.out_channels, geometry.epilogue)
+    spec = FirstLayer(*ends, tile, _longest_run(geometry, target, tile.rows))
+    return _priced(geometry, target, spec, width, vectors)
+
+
+def _along_the_width(geometry: Geometry, target: Target) -> FirstLayerPlan:
+    vectors, depth = ceil_div(geometry.outputs[2], target.lanes), geometry.channels * geometry.taps
+    most = min(vectors, LONGEST_RUN // target.lanes)
+    tile = tiles.best_tile(target, most, geometry.out_channels, depth)
+    run = _longest_run(geometry, target, tile.rows * target.lanes)
+    batch = min(max(target.l1_bytes // _copied_bytes(geometry, run, target), 1), LARGEST_BATCH)
+    ends = (geometry.pieces, geometry.out_channels, geometry.epilogue)
+    spec = PlanarFirstLayer(*ends, tile, run, batch)
+    # Each vector of strided pixels takes a load and a shuffle for each step of the stride.
+    shuffling = max(1, 1.5 * (run.stride - 1) * 2 / min(tile.columns, geometry.out_channels))
+    return _priced(geometry, target, spec, vectors, geometry.out_channels, shuffling)
 
 
 def _lines(geometry: Geometry) -> int:
     return geometry.channels * math.prod(geometry.window.kernel[:2])
 
 
-def first_layer(geometry: Geometry, options: Options) -> list[Plan] | Declined:
-    target, lines, width = options.target, _lines(geometry), geometry.outputs[2]
-    if (
-        geometry.is_channels_last
-        and geometry.channels * geometry.groups > MOST_CHANNELS_LAST_CHANNELS
-    ):
-        return Declined("the input has many channels, and they are already together")
-    taps, stride, dilation, _ = (each[2] for each in geometry.window)
-    vectors = ceil_div(geometry.out_channels, target.lanes)
-    tile = tiles.best_tile(target, width, vectors, lines * taps)
-    ends = (geometry.pieces, geometry.out_channels, geometry.epilogue)
-    spec = FirstLayer(*ends, tile, tile.rows, taps, stride, dilation)
-    if 4 * lines * spec.line_pitch(target.lanes) > target.l2_bytes // 2:
-        return Declined("the input lines of one tile would not fit in L2")
-    longest = min(LONGEST_RUN, target.l1_bytes // (4 * lines * stride))
-    spec = replace(spec, run=even_share(width, longest, tile.rows))
+def _runs(geometry: Geometry, run: Run) -> int:
+    """Of one sample and one group."""
+    return math.prod(geometry.outputs[:2]) * ceil_div(geometry.outputs[2], run.pixels)
 
-    rows = geometry.groups * geometry.pixels // width
-    live = lines * geometry.live_share(0) * geometry.live_share(1)
+
+def _copied_bytes(geometry: Geometry, run: Run, target: Target) -> int:
+    return 4 * _lines(geometry) * run.line_pitch(target.lanes)
+
+
+def _longest_run(geometry: Geometry, target: Target, tile_pixels: int) -> Run:
+    """Whose lines fit in L1, if those of one tile do."""
+    taps, stride, dilation, _ = (each[2] for each in geometry.window)
+    longest = min(LONGEST_RUN, target.l1_bytes // (4 * _lines(geometry) * stride))
+    return Run(even_share(geometry.outputs[2], longest, tile_pixels), taps, stride, dilation)
+
+
+def _priced(
+    geometry: Geometry,
+    target: Target,
+    spec: FirstLayer,
+    rows: int,
+    columns: int,
+    slowdown: float = 1,
+) -> FirstLayerPlan:
+    """An output row is so many `rows` by `columns` of the tile."""
+    tile, run, width = spec.tile, spec.run, geometry.outputs[2]
+    live = _lines(geometry) * geometry.live_share(0) * geometry.live_share(1)
     finishing = 1 + costs.formula_cycles(geometry.epilogue)
-    arithmetic = tiles.product_cycles(tile, width, vectors, live * taps, finishing)
-    visits = ceil_div(width, tile.rows) * ceil_div(vectors, tile.columns) * live * LINE_VISIT_CYCLES
+    arithmetic = slowdown * tiles.product_cycles(tile, rows, columns, live * run.taps, finishing)
+    visits = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * live * LINE_VISIT_CYCLES
     is_gathered = geometry.is_channels_last and geometry.channels * geometry.groups > 1
     per_vector = target.lanes * 1.5 if is_gathered else 3
-    line = LINE_CYCLES + spec.line_pitch(target.lanes) / target.lanes * per_vector
-    weight_bytes = 4 * lines * taps * vectors * target.lanes
-    streamed = weight_bytes * ceil_div(width, tile.rows)
-    traffic = costs.streaming_cycles(target, streamed, weight_bytes)
-    cycles = max(arithmetic + visits, traffic) + live * ceil_div(width, spec.run) * line
-    tasks = min(costs.wanted_tasks(rows * cycles), rows * ceil_div(width, spec.run))
-    return [FirstLayerPlan(costs.with_imbalance(target, rows * cycles, tasks), spec)]
+    line = LINE_CYCLES + run.line_pitch(target.lanes) / target.lanes * per_vector
+    panels = ceil_div(geometry.out_channels, spec.panel_outputs(target.lanes))
+    lanes = max(round_up(geometry.out_channels, target.lanes), panels * target.lanes)
+    weight_bytes = 4 * geometry.channels * geometry.taps * lanes
+    traffic = costs.streaming_cycles(target, weight_bytes * ceil_div(rows, tile.rows), weight_bytes)
+    cycles = max(arithmetic + visits, traffic) + live * ceil_div(width, run.pixels) * line
+    cycles *= geometry.groups * geometry.pixels // width
+    runs = geometry.samples * geometry.groups * _runs(geometry, run)
+    tasks = min(costs.wanted_tasks(cycles), runs)
+    return FirstLayerPlan(costs.with_imbalance(target, cycles, tasks), spec)

@@ -12,14 +12,18 @@ from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Pr
 from stridewise.lowering.costs import ceil_div, even_share
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
 
-LONGEST_RUN = 14
+LONGEST_RUN, LONGEST_RUN_IN_PLACE = 14, 7
 LONGEST_LINE = 112
 STAGING_CYCLES = 2
+MOST_REREADS = 5
+"""If an input pixel would be loaded more often than this, staging it is worth its cost."""
 
 
 @dataclass(frozen=True)
 class LanewisePlan(Plan):
     spec: Lanewise
+    plane: tuple[int, int]
+    """The most outputs of a task along height and width."""
 
     @property
     def kernel(self) -> str:
@@ -27,7 +31,7 @@ class LanewisePlan(Plan):
 
     @property
     def detail(self) -> str:
-        return f"{self.spec.run} pixels"
+        return f"{self.spec.run} pixels{'' if self.spec.plane else ' in place'}"
 
     def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
         spec, geometry, target = self.spec, problem.geometry, context.target
@@ -50,7 +54,7 @@ class LanewisePlan(Plan):
         )
         vectors = ceil_div(groups, together)
         task_vectors, depth = self._cuts(geometry, target, vectors)
-        lengths = (depth, *spec.plane)
+        lengths = (depth, *self.plane)
         blocks = [
             axis.phases * ceil_div(size, axis.phases * length)
             for axis, size, length in zip(spec.axes, geometry.outputs, lengths, strict=True)
@@ -73,13 +77,18 @@ class LanewisePlan(Plan):
     def _cuts(self, geometry: Geometry, target: Target, vectors: int) -> tuple[int, int]:
         """The vectors of groups, and the planes, that a task takes."""
         spec, planes = self.spec, ceil_div(geometry.outputs[0], self.spec.axes[0].phases)
-        fitting = target.l2_bytes // 8 // (4 * target.lanes * spec.ring_vectors)
+        fitting = target.l2_bytes // 8 // max(4 * target.lanes * spec.ring_vectors, 1)
         if geometry.is_strip:
             return even_share(vectors, fitting), planes
         columns = geometry.samples * spec.axes[0].phases
-        for size, length in zip(geometry.outputs[1:], spec.plane, strict=True):
+        for size, length in zip(geometry.outputs[1:], self.plane, strict=True):
             columns *= ceil_div(size, length)
         wanted = ceil_div(costs.wanted_tasks(self.cycles / 4), columns)
+        if spec.plane is None:  # whole pixels are read in the order in which they lie
+            shortest = min(min(columns, 3) * spec.axes[0].taps, planes // 2)
+            depth = even_share(planes, max(planes // wanted, shortest))
+            wanted = ceil_div(wanted, ceil_div(planes, depth))
+            return even_share(vectors, max(vectors // wanted, 8)), depth
         # Each cut along the depth stages some planes twice, so it comes second.
         task_vectors = even_share(vectors, min(fitting, max(vectors // wanted, 4)))
         wanted = ceil_div(wanted, ceil_div(vectors, task_vectors))
@@ -105,27 +114,51 @@ def lanewise(geometry: Geometry, options: Options) -> list[Plan] | Declined:
     )
     if 4 * target.lanes * spec.ring_vectors > target.l3_bytes:
         return Declined("its window would not fit in the cache")
-    spec = _with_largest_plane(spec, target, sizes)
+    if _reads_in_place(spec):
+        spec = replace(spec, run=even_share(sizes[2], min(LONGEST_RUN_IN_PLACE, room)), plane=None)
+    else:
+        spec = _with_largest_plane(spec, target, sizes)
+    plane = spec.plane or _plane_in_place(spec, target, sizes)
 
     vectors = geometry.samples * ceil_div(geometry.groups, spec.groups_per_vector(target.lanes))
     results = vectors * math.prod(geometry.outputs)
     shuffles = 0 if widest == 1 else 0.4 / width.taps
     cycles = results * geometry.channels * geometry.taps * (1 / costs.FMAS_PER_CYCLE + shuffles)
     cycles += results * (2 + costs.formula_cycles(geometry.epilogue))
-    staged = results * depth.step * math.prod(spec.staged_plane) / math.prod(spec.plane)
-    cycles += staged * (STAGING_CYCLES + costs.formula_cycles(spec.prologue))
-    return [LanewisePlan(costs.with_imbalance(target, cycles, costs.wanted_tasks(cycles)), spec)]
+    read = (
+        results * depth.step * height.staged(plane[0]) * width.staged(plane[1]) / math.prod(plane)
+    )
+    cycles += read * (STAGING_CYCLES + costs.formula_cycles(spec.prologue))
+    cycles = costs.with_imbalance(target, cycles, costs.wanted_tasks(cycles))
+    return [LanewisePlan(cycles, spec, plane)]
+
+
+def _reads_in_place(spec: Lanewise) -> bool:
+    depth, height, width = spec.axes
+    rereads = depth.taps / depth.step * height.taps / height.step
+    rereads *= width.staged(LONGEST_RUN_IN_PLACE) / (LONGEST_RUN_IN_PLACE * width.step)
+    is_plain = spec.group_inputs == 1 and not spec.prologue.steps
+    return is_plain and rereads <= MOST_REREADS and width.taps <= MOST_TAPS_IN_REGISTERS
+
+
+def _plane_in_place(spec: Lanewise, target: Target, sizes: list[int]) -> tuple[int, int]:
+    """One whose input stays in L2 for as long as the depth taps need it."""
+    depth, height, width = spec.axes
+    room = target.l2_bytes // 4 // (4 * spec.groups * depth.taps * width.step)
+    line = even_share(sizes[2], room // height.taps, spec.run)
+    wanted = 2 + 3 * (height.taps - height.step)  # so that the halo is a small part
+    return even_share(sizes[1], min(wanted, room // (line * height.step))), line
 
 
 def _with_largest_plane(spec: Lanewise, target: Target, sizes: list[int]) -> Lanewise:
     """Grow the plane while one vector's ring fits in L1, along the side with the wider halo."""
     room = target.l1_bytes // (4 * target.lanes)
     while True:
-        height, width = spec.plane
+        height, width = plane = spec.plane or (1, spec.run)
         taller = (even_share(sizes[1], 2 * height), width)
         wider = (height, even_share(sizes[2], min(2 * width, LONGEST_LINE), spec.run))
-        planes = [plane for plane in (taller, wider) if plane > spec.plane]
+        planes = [each for each in (taller, wider) if each > plane]
         fitting = [each for p in planes if (each := replace(spec, plane=p)).ring_vectors <= room]
         if not fitting:
             return spec
-        spec = min(fitting, key=lambda each: each.ring_vectors / math.prod(each.plane))
+        spec = min(fitting, key=lambda each: each.ring_vectors / math.prod(each.plane or ()))

@@ -56,6 +56,8 @@ class Geometry(NamedTuple):
     """No task may take pixels of two samples."""
     has_constant_weights: bool
     is_strip: bool
+    writes_planes: bool
+    """The output's rows are contiguous, and nothing but an epilogue follows."""
 
     @property
     def channels(self) -> int:
@@ -162,6 +164,7 @@ class Problem:
             and min(first.strides) >= 0,
             samples_apart=must_part or not is_flat(joined, with_samples=True),
             is_strip=self.is_strip,
+            writes_planes=output.strides[4] == 1 < output.shape[4] and not self.new_statistics,
             has_constant_weights=self.weights.buffer.data is not None,
         )
 
