@@ -6,6 +6,7 @@ python -m benchmarks.tiles [--channels 64]
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
@@ -36,6 +37,7 @@ LAYERS = {
 def preferring(text: str) -> Iterator[None]:
     """Has the cheapest plan whose description holds `text` chosen, wherever there is one."""
 
+    @functools.cache
     def choose(geometry, options, candidates):
         answers = (candidate(geometry, options) for candidate in candidates)
         plans = [plan for answer in answers if isinstance(answer, list) for plan in answer]

@@ -13,7 +13,9 @@ from stridewise import passes
 from stridewise.dtypes import numpy_dtype
 from stridewise.graph import Builder, evaluate
 from stridewise.lowering import Compiler
+from stridewise.programs import blank_outputs
 from stridewise.runtime import Executor
+from stridewise.signature import Operand
 
 POISON = 0xFF
 """Bytes of this are NaN in every float type."""
@@ -91,14 +93,17 @@ def _strides(shape, dtype, order):
 def run_graph(
     graph, arrays, *, target=None, threads=2, output_order=None, at_start=False, **options
 ):
-    """The outputs and the program. Inputs keep their strides, and `options` go to the compiler."""
+    """The outputs and the program. Inputs keep their strides, and `options` go to the compiler.
+
+    With the `output_order` "own", outputs are laid out as a model would choose.
+    """
     graph = passes.specialize(passes.simplify(graph), [array.shape for array in arrays])
     inputs = [Guarded.copy_of(array, at_start=at_start) for array in arrays]
     outputs = []
-    for value in graph.outputs:
-        dtype = numpy_dtype(value.dtype)
-        strides = _strides(value.shape, dtype, output_order)
-        outputs.append(Guarded(value.shape, dtype, strides, at_start=at_start))
+    for blank in blank_outputs(graph, [Operand(x.dtype, x.shape, x.strides) for x in arrays]):
+        own = [stride * blank.dtype.itemsize for stride in blank.strides]
+        strides = own if output_order == "own" else _strides(blank.shape, blank.dtype, output_order)
+        outputs.append(Guarded(blank.shape, blank.dtype, strides, at_start=at_start))
     compiler = Compiler(target=target, threads=threads, **{"persist": False, **options})
     program = compiler.lower(graph, [x.strides for x in inputs], [y.strides for y in outputs])
     PoisoningExecutor(threads).run(program, [each.array.ctypes.data for each in inputs + outputs])
@@ -124,7 +129,8 @@ def assert_close(actual, expected, tolerance=2e-6):
     tolerance = max(tolerance, {"float16": 1e-3, "bfloat16": 8e-3}.get(actual.dtype.name, 0))
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+    if not np.array_equal(actual, expected):  # which is many times quicker
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
 
 
 def check(make, *arrays, tolerance=2e-6, **options):

@@ -15,7 +15,7 @@ MOST_ELEMENTS = 200_000
 
 
 class Grower:
-    """Each move makes a new image of the same rank. None is discontinuous or ill-conditioned."""
+    """Each move makes a new image of the same rank. None is discontinuous."""
 
     def __init__(self, seed, dtype):
         self.dtype = dtype

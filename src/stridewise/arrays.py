@@ -105,5 +105,7 @@ class Blank:
             ) from None
         address = memory.ctypes.data
         skipped = -address % _CACHE_LINE
-        array = np.ndarray(self.shape, self.dtype, memory, skipped, self._byte_strides)
-        return array, address + skipped
+        return self.within(memory, skipped), address + skipped
+
+    def within(self, memory: Array, offset: int) -> Array:
+        return np.ndarray(self.shape, self.dtype, memory, offset, self._byte_strides)

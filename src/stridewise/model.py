@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stridewise import passes
@@ -150,20 +151,22 @@ class Model:
     def _arrays(self, given: Sequence[Any]) -> list[Array]:
         return list(map(to_numpy, given, self._roles))
 
-    def _prepare_for(self, arrays: list[Array], wanted: tuple[int, ...] | None = None) -> Prepared:
+    def _prepare_for(
+        self, arrays: list[Array], wanted: tuple[int, ...] | None = None, lends: bool = False
+    ) -> Prepared:
         # This runs on every call, and plain tuples are several times quicker than `Operand`s.
         signature: list[tuple[Any, ...]] = [
             (x.dtype, x.shape, None if x.flags.c_contiguous else x.strides) for x in arrays
         ]
         for index in self._shaping:
             signature[index] += (arrays[index].tobytes(),)
-        return self._prepare(wanted, *signature)
+        return self._prepare(wanted, lends, *signature)
 
     def _prepare_declared(self) -> Prepared:
         if self._shaping or any(isinstance(n, str) for port in self.inputs for n in port.shape):
             raise InputError("This model has free sizes. Pass inputs, which settle them.")
         signature = ((numpy_dtype(port.dtype), port.shape, None) for port in self.inputs)
-        return self._prepare(None, *signature)
+        return self._prepare(None, False, *signature)
 
     def _execute(
         self,
@@ -194,6 +197,18 @@ class Model:
 def imported_of(model: Model) -> Imported:
     """A model's graph and ports, for the parts of this package that build on it."""
     return model._imported
+
+
+@contextmanager
+def lent_output(model: Model, x: Array, cancel: Cancel | None = None) -> Iterator[Array]:
+    """A model's first output, which lies in its working memory and lasts until the block ends.
+
+    By the last layer most of that memory is free, so the output mostly takes no more.
+    """
+    (x,) = model._arrays([x])
+    program, (blank,) = model._prepare_for([x], (0,), lends=True)
+    with model._executor.lending(program, [x.ctypes.data], cancel) as arena:
+        yield blank.within(arena, *program.output_offsets)
 
 
 def sibling(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ def prepare(
     imported: Imported,
     compiler: Compiler,
     wanted: tuple[int, ...] | None,
+    lends: bool,
     *signature: tuple[Any, ...],
 ) -> Prepared:
     """The program for the `wanted` outputs or all, given the fields of each input's `Operand`."""
@@ -46,23 +48,27 @@ def prepare(
     if wanted is not None:
         graph = replace(graph, outputs=tuple(graph.outputs[index] for index in wanted))
     graph = _specialized(graph, operands)
-    outputs = tuple(
-        Blank(value.dtype, value.shape, _wants_channels_last(value.rank, operands))
-        for value in graph.outputs
-    )
+    outputs = blank_outputs(graph, operands)
     strides = [operand.strides for operand in operands], [blank.strides for blank in outputs]
-    program = lower(compiler, graph, *strides, sum(blank.nbytes for blank in outputs))
+    output_bytes = 0 if lends else sum(blank.nbytes for blank in outputs)
+    program = lower(compiler, graph, *strides, output_bytes, lends=lends)
     page_out_constants(graph)  # the program reads packed copies of most of them
     return Prepared(program, outputs)
 
 
 def lower(
-    compiler: Compiler, graph: Graph, inputs: Strides, outputs: Strides, output_bytes: int
+    compiler: Compiler,
+    graph: Graph,
+    inputs: Strides,
+    outputs: Strides,
+    output_bytes: int,
+    *,
+    lends: bool = False,
 ) -> Program:
     """The program for arrays of these strides, if there is the memory to run it."""
     require_memory(output_bytes)
     with _lock:
-        program = compiler.lower(graph, inputs, outputs)
+        program = compiler.lower(graph, inputs, outputs, lends=lends)
     require_memory(output_bytes + program.arena_bytes)
     return program
 
@@ -81,12 +87,12 @@ def _specialized(graph: Graph, operands: list[Operand]) -> Graph:
     return passes.specialize(graph, shapes, values)
 
 
-def _wants_channels_last(rank: int, operands: list[Operand]) -> bool:
-    """An image-shaped output follows the first input."""
-    if not operands:
-        return False
-    first = operands[0]
-    return rank in (4, 5, len(first.shape)) and is_channels_last(first.shape, first.strides)
+def blank_outputs(graph: Graph, operands: Sequence[Operand]) -> tuple[Blank, ...]:
+    """An image-shaped output follows the layout of the first input."""
+    ranks: tuple[int, ...] = ()
+    if operands and is_channels_last(operands[0].shape, operands[0].strides):
+        ranks = (4, 5, len(operands[0].shape))
+    return tuple(Blank(value.dtype, value.shape, value.rank in ranks) for value in graph.outputs)
 
 
 def require_memory(size: int) -> None:

@@ -52,4 +52,9 @@ def check_conv(
     is_exact = "winograd" not in kernels_of(program)
     assert_close(actual, in_torch(layer, x, *terms), 0 if is_exact else WINOGRAD_TOLERANCE)
     assert kernel is None or kernel in kernels_of(program)
+    if options["output_order"] == "own":
+        as_expected = actual if x.flags.c_contiguous else np.moveaxis(actual, 1, -1)
+        assert as_expected.flags.c_contiguous, "the output is not laid out as the input is"
+        may_convert = x.flags.c_contiguous or layer.transposed  # which may be cropped afterwards
+        assert may_convert or "convert" not in kernels_of(program)
     return program

@@ -4,7 +4,6 @@ Each set of arguments runs on many shapes, which mostly share its compiled kerne
 """
 
 import contextlib
-import os
 import random
 from dataclasses import replace
 
@@ -15,8 +14,8 @@ from benchmarks.notation import Layer
 from benchmarks.tiles import preferring
 
 CHANNELS = (1, 2, 3, 4, 7, 8, 16, 21, 24, 33, 54, 71)
-LARGEST_SIDE = {1: 70, 2: 20, 3: 9}
-LONG_SEEDS = int(os.environ.get("SWEEP_SEEDS", "420"))
+LARGEST_SIDE = {1: 300, 2: 24, 3: 9}
+LONG_SEEDS, LONG_SHAPES = 520, 750
 
 
 def random_layer(rng):
@@ -54,16 +53,25 @@ def with_random_shape(layer, rng):
     return replace(layer, shape=(rng.choice((1, 1, 2, 3)), layer.shape[1], *sizes))
 
 
+def distinct_cases(layer, rng, count):
+    cases = {}
+    while len(cases) < count:
+        cases[with_random_shape(layer, rng), ("channels_last", None)[len(cases) % 2]] = None
+    return list(cases)
+
+
 def sweep(seed, shapes):
     rng = random.Random(seed)
-    layer, family = random_layer(rng), rng.choice((None, None, "winograd", "direct", "first layer"))
+    layer, family = (
+        random_layer(rng),
+        rng.choice((None, None, "winograd", "direct", "first layer", "planar")),
+    )
     options = {"dynamic": shapes > 2, "weights_as_input": rng.random() < 0.2}
     with preferring(family) if family else contextlib.nullcontext():
-        for number in range(shapes):
-            case = with_random_shape(layer, rng)
-            order = ("channels_last", None)[number % 2]
+        for case, order in distinct_cases(layer, rng, shapes):
             try:
-                check_conv(case, order=order, at_start=rng.random() < 0.5, **options)
+                at_start = rng.random() < 0.5
+                check_conv(case, order=order, output_order="own", at_start=at_start, **options)
             except Exception as error:
                 error.add_note(f"{case}, {order}, preferring {family}, {options}")
                 raise
@@ -77,4 +85,4 @@ def test_a_few_shapes(seed):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(1000, 1000 + LONG_SEEDS))
 def test_many_shapes(seed):
-    sweep(seed, int(os.environ.get("SWEEP_SHAPES", "50")))
+    sweep(seed, LONG_SHAPES)

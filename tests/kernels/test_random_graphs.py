@@ -1,8 +1,9 @@
 """Whole random nets against the NumPy reference: fusion, layouts and buffers working together."""
 
+import numpy as np
 import pytest
 
-from harness import assert_close, run_graph
+from harness import assert_close, noise, run_graph
 from random_graphs import random_graph
 from stridewise.codegen import host_targets
 from stridewise.graph import describe, evaluate
@@ -17,9 +18,20 @@ VARIANTS = (
 """The element type, the compiler's options and the tolerance."""
 
 
+def with_rounding(graph, arrays, error):
+    """The reference's outputs if each node errs by about this share of its largest value."""
+    values = dict(zip(graph.inputs, arrays, strict=True))
+    for seed, node in enumerate(graph.nodes):
+        y = np.asarray(node.op.evaluate(*(values.get(x, x.data) for x in node.inputs)))
+        values[node.output] = (y + error * abs(y).max() * noise(*y.shape, seed=seed)).astype(
+            y.dtype
+        )
+    return [values[y] for y in graph.outputs]
+
+
 def check_seed(seed):
     dtype, options, tolerance = VARIANTS[seed % len(VARIANTS)]
-    graph, arrays = random_graph(seed, dtype)
+    graph, arrays = random_graph(seed, dtype, moves=5 + seed // 3 % 10)
     outputs, _ = run_graph(
         graph,
         arrays,
@@ -28,12 +40,14 @@ def check_seed(seed):
         at_start=seed % 5 == 0,
         **options,
     )
-    for actual, expected in zip(outputs, evaluate(graph, arrays), strict=True):
+    for number, (actual, expected) in enumerate(zip(outputs, evaluate(graph, arrays), strict=True)):
         try:
             assert_close(actual, expected, tolerance)
-        except AssertionError as error:
-            error.add_note(describe(graph))
-            raise
+        except AssertionError:
+            # Terms may cancel, as in the mean of a norm. Then the rounding before counts for more.
+            rounded = with_rounding(graph, arrays, tolerance / 30)[number]
+            error, drift = (abs(y.astype(float) - expected).max() for y in (actual, rounded))
+            assert error <= 3 * drift, describe(graph)
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -42,6 +56,6 @@ def test_a_random_graph(seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(36, 1500))
+@pytest.mark.parametrize("seed", range(36, 20_000))
 def test_many_random_graphs(seed):
     check_seed(seed)

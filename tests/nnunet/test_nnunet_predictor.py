@@ -85,7 +85,7 @@ def test_a_cascade(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "spacing"),
     [((8, 60, 20), (1.5, 1.1, 1.0)), ((13, 25, 30), (2.0, 1.5, 1.5))],
-    ids=["thinner than the patch, and in slabs of rows", "on the model's grid"],
+    ids=["thinner than the patch", "on the model's grid"],
 )
 def test_labels_come_without_the_whole_logits(results, predictor, shape, spacing, monkeypatch):
     monkeypatch.delattr(Logits, "whole")

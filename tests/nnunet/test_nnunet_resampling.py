@@ -8,7 +8,9 @@ from nnunetv2.preprocessing.resampling.default_resampling import resample_data_o
 
 import stridewise as sw
 from harness import assert_close, noise
-from stridewise.nnunet.resampling import Rule, read_out_slabs, resample_image, resample_labels
+from stridewise.nnunet.resampling import Rule, read_out_pieces, resample_image, resample_labels
+from stridewise.volumes import boxes
+from stridewise.volumes.blending import Piece
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.readout import Readout
 
@@ -50,22 +52,23 @@ def test_labels_with_their_ties(rule):
         np.testing.assert_array_equal(resample_labels(labels, shape, rule, Launcher(2)), expected)
 
 
-def read_out(logits, shape, rule, axis, cuts):
-    edges = [0, *cuts, logits.shape[1 + axis]]
-    slabs = ((a, logits.take(range(a, b), 1 + axis)) for a, b in itertools.pairwise(edges))
+def read_out(logits, shape, rule, cuts):
+    spans = [
+        itertools.starmap(range, itertools.pairwise([0, *cuts, size])) for size in logits.shape[1:]
+    ]
+    pieces = (Piece(box, logits[boxes.index(box)]) for box in itertools.product(*spans))
     labels = np.full((1, *shape), 255, np.uint8)
     values = np.full((len(logits), *shape), np.nan, np.float32)
     results = [(Readout("argmax", len(logits)), labels), (Readout("logits", len(logits)), values)]
-    read_out_slabs(slabs, axis, rule.tables(logits.shape[1:], shape), results, Launcher(2))
+    read_out_pieces(pieces, rule.tables(logits.shape[1:], shape), results, Launcher(2))
     return labels[0], values
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("rule", [Rule(1), Rule(1, 0)], ids=str)
-def test_logits_in_slabs(rule, axis):
+@pytest.mark.parametrize("rule", [Rule(0), Rule(1), Rule(1, 0), Rule(1, 2)], ids=str)
+def test_logits_in_pieces(rule):
     logits = noise(11, *SHAPE)
-    for shape in NEW_SHAPES[:2]:
-        labels, values = read_out(logits, shape, rule, axis, cuts=[3, 4, 7])
+    for shape in [*NEW_SHAPES[:2], (9, 31, 38)]:
+        labels, values = read_out(logits, shape, rule, cuts=[3, 4])
         assert_close(values, theirs(logits, shape, rule))
         np.testing.assert_array_equal(labels, values.argmax(0))
 
@@ -74,4 +77,4 @@ def test_logits_that_are_not_finite():
     logits = noise(11, *SHAPE)
     logits[4, 8, 29, 36] = np.inf
     with pytest.raises(sw.ModelError, match="NaN or an infinity"):
-        read_out(logits, NEW_SHAPES[0], Rule(1), 0, cuts=[3])
+        read_out(logits, NEW_SHAPES[0], Rule(1), cuts=[3])

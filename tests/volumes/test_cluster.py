@@ -10,7 +10,8 @@ from volume_tools import tiny_net
 import stridewise as sw
 from harness import noise
 from stridewise import cli, settings
-from stridewise.volumes import Ensemble, Windows, blocks, boxes, logit_slabs, worker
+from stridewise.volumes import Ensemble, Windows, blocks, boxes, logit_pieces, worker
+from stridewise.volumes.seams import with_seams
 
 PATCH = (6, 5, 19)
 VOLUME = noise(1, 15, 12, 40)
@@ -61,11 +62,12 @@ def test_workers_give_the_same_bits(client, volume, monkeypatch):
 
 def test_each_worker_loads_once_and_takes_its_share(client):
     network, windows = Ensemble(tiny_net(), (1, *PATCH)), Windows.spread((15, 12, 40), PATCH)
-    local = np.concatenate([slab for _, slab in logit_slabs(network, VOLUME, windows)], 1)
+    local = sw.segment(tiny_net(), VOLUME, patch=PATCH, output="logits")
     loaded = []
     for _ in range(2):
-        slabs = [slab for _, slab in logit_slabs(network, VOLUME, windows, client=client)]
-        np.testing.assert_array_equal(np.concatenate(slabs, 1), local)
+        pieces = logit_pieces(network, VOLUME, windows, client=client)
+        for box, values in with_seams(pieces, windows.shape, (0, 1, 2)):
+            np.testing.assert_array_equal(values, local[boxes.index(box)])
         loaded.append(client.run(loaded_networks))
     assert loaded[0] == loaded[1]
     share = max(1, settings.default_threads() // 2)

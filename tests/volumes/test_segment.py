@@ -8,10 +8,12 @@ from volume_tools import assert_labels_follow, blended_logits, tiny_net
 
 import stridewise as sw
 from harness import Guarded, assert_close, noise
-from stridewise.volumes import Ensemble, Windows, blending, logit_slabs, segment_windows, sweeping
+from stridewise.model import lent_output
+from stridewise.volumes import Ensemble, Windows, blending, boxes, logit_pieces, segment_windows
 from stridewise.volumes.blending import Blender
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.readout import Readout
+from stridewise.volumes.seams import with_seams
 
 PATCH = (6, 5, 19)
 VOLUME = noise(1, 15, 12, 40)
@@ -75,7 +77,8 @@ def test_mirror_axes_are_those_of_a_flat_patch():
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
-def test_windows_of_ones_own(order):
+def test_windows_of_ones_own(order, monkeypatch):
+    monkeypatch.setattr(blending, "PIECE_BYTES", 4000)
     starts = ((-2, 1, 1, 7, 9), (0, 2, 3, 8), (0, 19, 20, 21))
     windows = Windows(VOLUME.shape[1:], starts, np.exp(noise(*PATCH)), order)
     logits = segment_windows(Ensemble(tiny_net(), (1, *PATCH)), VOLUME, windows, output="logits")
@@ -93,14 +96,29 @@ def test_windows_of_ones_own(order):
     ],
     ids=str,
 )
-def test_slabs_come_in_order(space, patch, overlap, monkeypatch):
-    monkeypatch.setattr(sweeping, "SLAB_BYTES", 30_000)
+def test_thin_pieces_cover_the_volume_once_and_get_their_seams(space, patch, overlap, monkeypatch):
+    monkeypatch.setattr(blending, "PIECE_BYTES", 4000)
     net, volume = tiny_net(len(patch), 7), noise(1, *space)
     windows = Windows.spread(space, patch, overlap)
-    starts, slabs = zip(*logit_slabs(Ensemble(net, (1, *patch)), volume, windows), strict=True)
-    assert len(slabs) > 1
-    assert list(starts) == [0, *itertools.accumulate(slab.shape[1] for slab in slabs[:-1])]
-    assert_close(np.concatenate(slabs, 1), blended_logits([net], volume, windows))
+    shape = windows.in_three_axes().shape
+    logits, visits = blended_logits([net], volume, windows).reshape(7, *shape), np.zeros(shape)
+    pieces = list(logit_pieces(Ensemble(net, (1, *patch)), volume, windows))
+    for (own, _), (box, values) in zip(pieces, with_seams(pieces, shape, (0, 1, 2)), strict=True):
+        visits[boxes.index(own)] += 1
+        assert [span.start for span in box] == [max(span.start - 1, 0) for span in own]
+        assert_close(values, logits[boxes.index(box)], 1e-5)
+    assert (visits == 1).all()
+
+
+def test_a_lent_output_takes_no_room_of_its_own_and_is_safe_from_other_calls():
+    net, x = tiny_net(), noise(1, 1, 16, 16, 16)
+    with lent_output(net, x) as y:
+        net(-x)
+        with lent_output(net, 2 * x) as other:
+            assert not np.shares_memory(y, other)
+        np.testing.assert_array_equal(y, net(x))
+    with lent_output(net, x) as again:
+        assert np.shares_memory(y, again)
 
 
 def test_the_kernels_on_each_target(target):
@@ -115,7 +133,7 @@ def test_the_kernels_on_each_target(target):
     }
     for numbers in windows:
         prediction = Guarded.copy_of(truth[:, *np.ix_(*windows.box(numbers))].copy())
-        box, sums = blender.add(numbers, prediction.array)
+        ((box, sums),) = blender.add(numbers, prediction.array)
         for readout, result in results.items():
             values = readout.apply(Guarded.copy_of(sums).array, head, launcher)
             assert_close(values, result[..., *np.ix_(*box)], 5e-6)

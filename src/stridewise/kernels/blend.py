@@ -29,8 +29,8 @@ from stridewise.codegen import (
 )
 from stridewise.kernels.spans import Span, nest, vectors
 
-Carry = tuple[Tensor, Tensor, Index, Index]
-"""Where to read, where to write, how many planes the last window left, and how many finish now."""
+Carry = tuple[Tensor, Index, Index]
+"""The sums, how many planes the last window left there, and how many planes finish now."""
 
 _ROWS_AHEAD = 6
 
@@ -39,7 +39,8 @@ _ROWS_AHEAD = 6
 class Blend(Kernel):
     """A task takes one channel. One more than the prediction has sums the weights themselves.
 
-    It walks every axis upwards, so a carry can be shifted down in place.
+    It walks every axis upwards, so a carry can be shifted down in place. It adds only the window's
+    `planes`, and `finished` starts with the first of those.
     """
 
     order: tuple[int, ...]
@@ -51,6 +52,7 @@ class Blend(Kernel):
         prediction: Tensor,
         weight: Tensor,
         terms: Index,
+        planes: tuple[Index, Index],
         carries: tuple[Carry | None, ...],
         finished: Tensor,
     ) -> None:
@@ -59,12 +61,14 @@ class Blend(Kernel):
         widths = [
             _part(weight.shape[2], carries[2], number) for number in range(_parts(carries[2]))
         ]
-        for rows in _bundles(k, weight.shape[:2], carries[:2]):
+        finished = Tensor(finished.at(0, -planes[0]), (), finished.strides)
+        for depth, height in _bundles(k, weight.shape[:2], carries[:2]):
             routes = [
-                self._route(k, [span.start for span in (*rows, width)], carries, finished)
+                self._route(k, [depth.start, height.start, width.start], carries, finished)
                 for width in widths
             ]
-            with nest(k, rows) as row:
+            wanted = Span(maximum(depth.start, planes[0]), minimum(depth.stop, planes[1]))
+            with nest(k, [wanted, height]) as row:
                 for width, (addends, target) in zip(widths, routes, strict=True):
                     for x, count in vectors(k, width, k.lanes):
                         values = _visit(source, row, x).load(count)
@@ -85,9 +89,9 @@ class Blend(Kernel):
         for axis in reversed(self.order):
             if (carry := carries[axis]) is None:
                 continue
-            earlier, later, held, step = carry
-            addends.append((arrives & (held > corner[axis]), _channel(earlier, k.task)))
-            stays, kept = arrives & (step <= corner[axis]), _channel(later, k.task)
+            sums, held, step = carry
+            stays, kept = arrives & (step <= corner[axis]), _channel(sums, k.task)
+            addends.append((arrives & (held > corner[axis]), kept))
             origin = (kept.origin + -step * kept.strides[axis]).only_if(stays, target.origin)
             pairs = zip(kept.strides[:-1], target.strides[:-1], strict=True)
             target = Tensor(origin, (), (*(choose(stays, *pair) for pair in pairs), 1))
@@ -143,7 +147,7 @@ def _parts(carry: Carry | None) -> int:
 def _part(size: Int, carry: Carry | None, number: Int) -> Span:
     if carry is None:
         return Span(0, size)
-    low, high = minimum(*carry[2:]), maximum(*carry[2:])
+    low, high = minimum(*carry[1:]), maximum(*carry[1:])
     is_first, is_second = equal(number, 0), equal(number, 1)
     return Span(
         choose(is_first, 0, choose(is_second, low, high)),

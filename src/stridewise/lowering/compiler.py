@@ -18,7 +18,7 @@ from stridewise.lowering.rules.chains import chains_of, lower_in_strips
 from stridewise.lowering.views import Buffer, View, row_major
 from stridewise.passes.fuse import fuse
 from stridewise.runtime import Executor, Program
-from stridewise.runtime.program import FIRST_ARRAY_BASE
+from stridewise.runtime.program import ARENA_BASE, FIRST_ARRAY_BASE
 
 Strides = Sequence[tuple[int, ...]]
 
@@ -51,7 +51,10 @@ class Compiler:
 
         self._constants = Constants(run, persist=persist)
 
-    def lower(self, graph: Graph, input_strides: Strides, output_strides: Strides) -> Program:
+    def lower(
+        self, graph: Graph, input_strides: Strides, output_strides: Strides, *, lends: bool = False
+    ) -> Program:
+        """If it `lends` its outputs, which must be dense, they are placed in the arena."""
         graph = fuse(passes.canonicalize(graph))
         arrays = zip(
             (*graph.inputs, *graph.outputs), (*input_strides, *output_strides), strict=True
@@ -60,6 +63,9 @@ class Compiler:
             View(Buffer(base), value.dtype, value.shape, tuple(strides))
             for base, (value, strides) in enumerate(arrays, start=FIRST_ARRAY_BASE)
         ]
+        lent = views[len(graph.inputs) :] if lends else []
+        for view in lent:
+            view.buffer.base, view.buffer.size = ARENA_BASE, view.bytes
         with self._lock:
             options = self.options
             while _is_over_budget(context := self._plan(graph, views, options)):
@@ -67,7 +73,7 @@ class Compiler:
             for order, stand_in in context.packing.values():
                 packed = self._constants.packed(order)
                 stand_in.offset, stand_in.data = packed.offset, packed.data
-            return link(context.calls, options.target, self.progress)
+            return link(context.calls, options.target, self.progress, lent)
 
     def _plan(self, graph: Graph, views: Sequence[View], options: Options) -> Context:
         """`views` are of the caller's inputs, and then of its outputs."""

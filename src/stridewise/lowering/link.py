@@ -10,6 +10,7 @@ from stridewise.kernels.sequence import Sequencer
 from stridewise.lowering.arena import check_placement, place_buffers
 from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import PlannedCall, Stint
+from stridewise.lowering.views import View
 from stridewise.runtime import Call, Program
 from stridewise.runtime.program import Words
 
@@ -18,9 +19,16 @@ Progress = Callable[[int, int], None]
 PAGE = 4096
 
 
-def link(calls: Sequence[PlannedCall], target: Target, progress: Progress | None = None) -> Program:
+def link(
+    calls: Sequence[PlannedCall],
+    target: Target,
+    progress: Progress | None = None,
+    lent: Sequence[View] = (),
+) -> Program:
+    """The `lent` views are outputs in the arena, which must outlast the calls."""
     launches = [launch for call in calls for launch in call.launches]
     uses = [[view for launch in call.launches for view in launch.views()] for call in calls]
+    uses.append(list(lent))
     arena_bytes = place_buffers(uses)
     check_placement(uses, arena_bytes)
     encoded: list[tuple[int, Words]] = []
@@ -39,6 +47,7 @@ def link(calls: Sequence[PlannedCall], target: Target, progress: Progress | None
         scratch_bytes=round_up(max((each.scratch_bytes for each in launches), default=0), PAGE),
         weight_bytes=sum(buffer.size for buffer in constants),
         referenced=(constants, encoded),
+        output_offsets=tuple(view.buffer.offset for view in lent),
     )
 
 

@@ -14,7 +14,7 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from stridewise.dtypes import Array
 from stridewise.nnunet.preprocessing import box_of
 from stridewise.nnunet.recipe import Properties, Recipe, note_lacking
-from stridewise.nnunet.resampling import read_out_slabs
+from stridewise.nnunet.resampling import read_out_pieces
 from stridewise.nnunet.sliding import Logits
 from stridewise.programs import require_memory
 from stridewise.volumes import boxes
@@ -49,10 +49,9 @@ def predict(
     readouts = [Readout.of(output, logits.network.classes, regions) for output in outputs]
     wholes = [_background(recipe, each, properties["shape_before_cropping"]) for each in readouts]
     box = box_of(properties["bbox_used_for_cropping"])
-    with closing(logits.slabs()) as slabs:
-        read_out_slabs(
-            slabs,
-            logits.slab_axis,
+    with closing(logits.pieces()) as pieces:
+        read_out_pieces(
+            pieces,
             rule.tables(logits.windows.shape, boxes.shape_of(box)),
             [(each, whole[boxes.index(box)]) for each, whole in zip(readouts, wholes, strict=True)],
             Launcher(logits.network.threads, logits.cancel),

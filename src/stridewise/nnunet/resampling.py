@@ -6,7 +6,7 @@ Arrays are (channels, *space), with three axes of space.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,11 @@ from stridewise.kernels.regrid import Interpolate, Vote
 from stridewise.lowering import costs
 from stridewise.nnunet import taps
 from stridewise.nnunet.taps import CUBIC, Taps
+from stridewise.volumes import boxes
+from stridewise.volumes.blending import Piece
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.readout import Readout
+from stridewise.volumes.seams import with_seams
 
 _MOST_MIXED_ROWS = 32
 """With more, a pass for each axis is less work."""
@@ -71,39 +74,25 @@ def resample_labels(labels: Array, shape: Sequence[int], rule: Rule, launcher: L
     return result
 
 
-def read_out_slabs(
-    slabs: Iterable[tuple[int, Array]],
-    axis: int,
+def read_out_pieces(
+    pieces: Iterable[Piece],
     tables: Sequence[Taps],
     results: Sequence[tuple[Readout, Array]],
     launcher: Launcher,
 ) -> None:
-    """Fills each result from logits that come in slabs along axis 0 or 1, with their starts.
+    """Fills each result from logits that come as `logit_pieces` gives them.
 
-    The logits on the new grid exist only a row at a time.
+    The tables are linear at most. The logits on the new grid exist only a row at a time.
     """
-    for first, block in _with_seams(slabs, 1 + axis, tables[axis].count - 1):
-        part, table = tables[axis].within(first, block.shape[1 + axis])
-        own_tables = [*tables[:axis], table, *tables[axis + 1 :]]
-        for readout, result in results if len(table) else ():
-            target = result[(slice(None),) * (1 + axis) + (part,)]
-            if not _interpolate(block, own_tables, readout, target, launcher):
+    mixed_axes = [axis for axis, table in enumerate(tables) if table.count > 1]
+    for box, block in with_seams(pieces, [table.size for table in tables], mixed_axes):
+        part, own_tables = zip(*map(Taps.within, tables, box), strict=True)
+        for readout, result in results if all(part) else ():
+            if not _interpolate(block, own_tables, readout, result[boxes.index(part)], launcher):
                 raise ModelError(
                     "The network gave a NaN or an infinity, from which no label follows. "
                     "Check the checkpoint's weights, and the scan's intensities."
                 )
-
-
-def _with_seams(
-    slabs: Iterable[tuple[int, Array]], axis: int, overlap: int
-) -> Iterator[tuple[int, Array]]:
-    """With an `overlap` of 1, the two planes where slabs meet come as a slab of their own."""
-    edge = None
-    for first, slab in slabs:
-        if edge is not None:
-            yield first - 1, np.concatenate([edge, slab.take([0], axis)], axis)
-        yield first, np.ascontiguousarray(slab)
-        edge = slab.take([-1], axis) if overlap else None
 
 
 def _interpolated(image: Array, shape: Sequence[int], rule: Rule, launcher: Launcher) -> Array:
@@ -125,7 +114,7 @@ def _interpolate(
     """Gives whether all that it read was finite."""
     planes, rows, columns = tables
     lanes, (channels, *_, width) = launcher.target.lanes, source.shape
-    band = None if len(columns) == width else columns.by_vector(lanes)
+    band = None if columns.is_identity else columns.by_vector(lanes)
     pitch = costs.round_up(width, lanes) | lanes  # an odd number of vectors spreads over the cache
     row_cycles = (planes.count * rows.count * width + (band[1].size if band else width)) / lanes
     cycles = row_cycles * channels * len(planes) * len(rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,14 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from stridewise.cancel import Cancel
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.volumes import Ensemble, Windows, logit_slabs, segment_windows
-from stridewise.volumes.sweeping import Progress
+from stridewise.volumes import Ensemble, Windows, logit_pieces, segment_windows
+from stridewise.volumes.sweeping import Pieces, Progress
 from stridewise.volumes.windows import gaussian
 
 
 @dataclass(frozen=True)
 class Logits:
-    """They are computed when they are asked for, whole or in slabs."""
+    """They are computed when they are asked for, whole or in pieces."""
 
     network: Ensemble
     data: Array
@@ -28,21 +28,15 @@ class Logits:
     cancel: Cancel | None = None
     client: Any = None
 
-    @property
-    def slab_axis(self) -> int:
-        """The one along which a layer of windows is the smallest part of the scan."""
-        patch, reach = self.windows.patch, self.windows.reach
-        return min((0, 1), key=lambda axis: patch[axis] / len(reach[axis]))
-
-    def slabs(self) -> Generator[tuple[int, Array], None, None]:
-        yield from logit_slabs(
-            self.network, self.data, self.windows, axis=self.slab_axis,
+    def pieces(self) -> Pieces:
+        return logit_pieces(
+            self.network, self.data, self.windows,
             progress=self.progress, cancel=self.cancel, client=self.client,
         )  # fmt: skip
 
     def whole(self) -> Array:
         logits: Array = segment_windows(
-            self.network, self.data, self.windows.thrifty(), output="logits",
+            self.network, self.data, self.windows, output="logits",
             progress=self.progress, cancel=self.cancel, client=self.client,
         )  # fmt: skip
         return logits
@@ -62,4 +56,4 @@ def place_windows(
         starts.append(tuple(place - (padded_size - size) // 2 for place in places))
     patch = (1,) * sliced + tuple(patch)
     weight = gaussian(patch) if use_gaussian else np.ones(patch, np.float32)
-    return Windows(tuple(shape), tuple(starts), weight)
+    return Windows(tuple(shape), tuple(starts), weight).thrifty(reordering_price=1)

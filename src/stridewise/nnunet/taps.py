@@ -46,11 +46,15 @@ class Taps:
     def count(self) -> int:
         return int(self.weights.shape[1])
 
-    def within(self, first: int, size: int) -> tuple[slice, Taps]:
+    @property
+    def is_identity(self) -> bool:
+        return self.count == 1 and np.array_equal(self.starts, np.arange(self.size))
+
+    def within(self, span: range) -> tuple[range, Taps]:
         """The positions that need only this part of the source, and their taps into the part."""
-        low, high = np.searchsorted(self.starts, [first, first + size - self.count + 1]).tolist()
-        part = slice(low, high)
-        return part, Taps(size, self.starts[part] - first, self.weights[part])
+        low, high = np.searchsorted(self.starts, [span.start, span.stop - self.count + 1]).tolist()
+        starts, weights = self.starts[low:high] - span.start, self.weights[low:high]
+        return range(low, high), Taps(len(span), starts, weights)
 
     def by_vector(self, lanes: int) -> tuple[Array, Array]:
         """A start for each `lanes` positions, and weights of [vectors, source positions, lanes]."""

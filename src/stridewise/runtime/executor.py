@@ -4,7 +4,8 @@ import ctypes
 import functools
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from stridewise.cancel import Cancel
@@ -47,6 +48,17 @@ class Executor:
         arena = self._take_arena(program)
         run = _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER)
         run.finish(self._helpers)
+        self._idle.append(arena)
+
+    @contextmanager
+    def lending(
+        self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None
+    ) -> Iterator[pages.Bytes]:
+        """Run a program whose outputs stay in its arena, which is kept until the block ends."""
+        arena = self._take_arena(program)
+        run = _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER)
+        run.finish(self._helpers)
+        yield arena.memory
         self._idle.append(arena)
 
     def profile(self, program: Program, addresses: Sequence[int]) -> list[float]:

@@ -45,6 +45,8 @@ class Program:
     weight_bytes: int
     referenced: tuple[object, ...] = field(repr=False)
     """The owners of the memory whose addresses the arguments hold."""
+    output_offsets: tuple[int, ...] = ()
+    """Where in the arena the outputs end up, if they are not the caller's arrays."""
 
     def __post_init__(self) -> None:
         rows = [

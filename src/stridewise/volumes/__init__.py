@@ -1,7 +1,7 @@
 """Whole scans in bounded memory: sliding windows, their blending, and the files they come in."""
 
 from stridewise.volumes.networks import Ensemble, Network
-from stridewise.volumes.segmenting import logit_slabs, segment, segment_windows
+from stridewise.volumes.segmenting import logit_pieces, segment, segment_windows
 from stridewise.volumes.windows import Windows
 
-__all__ = ["Ensemble", "Network", "Windows", "logit_slabs", "segment", "segment_windows"]
+__all__ = ["Ensemble", "Network", "Windows", "logit_pieces", "segment", "segment_windows"]

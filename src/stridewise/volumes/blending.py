@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from stridewise.kernels.blend import Blend
 from stridewise.volumes.boxes import Box, shape_of, with_span
 from stridewise.volumes.launching import Launcher, working_array
 from stridewise.volumes.windows import Windows
+
+PIECE_BYTES = 12 << 20
+"""A window is finished in thin pieces of about this size, or in single planes."""
 
 _CYCLES_PER_ELEMENT = 1.0
 _PURPOSE = "Blending the windows"
@@ -27,48 +31,51 @@ class Blender:
     """Takes a prediction for each of some windows in three axes, in their order.
 
     What it finishes has one channel more than a prediction: the sum of the weights. That is valid
-    until the next `add`, and may reach outside the volume as the windows do. With `slabs`, nothing
-    is finished before a whole layer of windows is, which takes a patch's depth of memory.
+    until the next piece is asked for, and may reach outside the volume as the windows do.
     """
 
     def __init__(
-        self, windows: Windows, channels: int, launcher: Launcher, *, slabs: bool = False
+        self, windows: Windows, channels: int, launcher: Launcher, *, thin: bool = True
     ) -> None:
+        """Unless they may be `thin`, there is one piece for each window."""
         self._windows, self._launcher, self._channels = windows, launcher, channels + 1
-        self._slab_axis = windows.loops[0] if slabs else None
-        self._carries = []
-        for axis, patch in enumerate(windows.patch):
-            shape = list(windows.carried(axis))
-            if axis == self._slab_axis:
-                shape[axis] = patch
-            self._carries.append(working_array((self._channels, *shape), _PURPOSE))
-        self._finished = working_array((self._channels * math.prod(windows.patch),), _PURPOSE)
+        self._carries = [
+            working_array((self._channels, *windows.carried(axis)), _PURPOSE)
+            for axis in range(len(windows.patch))
+        ]
+        depth, plane = windows.patch[0], self._channels * math.prod(windows.patch[1:])
+        self._planes = min(depth, max(1, PIECE_BYTES // (4 * plane))) if thin else depth
+        self._finished = working_array((self._planes * plane,), _PURPOSE)
 
-    def add(self, numbers: tuple[int, ...], prediction: Array, terms: int = 1) -> Piece | None:
-        """`prediction` is [channels, *patch], and the sum of so many `terms`."""
-        windows = self._windows
-        box = tuple(
+    def add(self, numbers: tuple[int, ...], prediction: Array, terms: int = 1) -> Iterator[Piece]:
+        """`prediction` is [channels, *patch], and the sum of so many `terms`.
+
+        It is added as the pieces are taken, so all of them must be.
+        """
+        windows, prediction = self._windows, np.require(prediction, np.float32, ["C", "A"])
+        whole = tuple(
             span[: self._step(axis, numbers[axis])]
             for axis, span in enumerate(windows.box(numbers))
         )
-        shape = (self._channels, *shape_of(box))
-        finished = self._finished[: math.prod(shape)].reshape(shape)
-        self._launcher.run(
-            Blend(windows.loops),
-            self._channels,
-            _CYCLES_PER_ELEMENT * prediction.size,
-            prediction=np.require(prediction, np.float32, ["C", "A"]),
-            weight=windows.weight,
-            terms=terms,
-            carries=tuple(self._carry(axis, numbers) for axis in range(len(numbers))),
-            finished=finished,
-        )
-        if (axis := self._slab_axis) is None:
-            return Piece(box, finished)
-        if any(numbers[a] + 1 < len(windows.starts[a]) for a in windows.loops[1:]):
-            return None
-        slab = self._carries[axis][_along(axis, slice(len(box[axis])))]
-        return Piece(with_span(windows.reach, axis, box[axis]), slab)
+        carries = tuple(self._carry(axis, numbers) for axis in range(len(numbers)))
+        starts = range(0, max(len(whole[0]), 1), self._planes)
+        for first, stop in zip(starts, (*starts[1:], windows.patch[0]), strict=True):
+            box = with_span(whole, 0, whole[0][first:stop])
+            shape = (self._channels, *shape_of(box))
+            finished = self._finished[: math.prod(shape)].reshape(shape)
+            self._launcher.run(
+                Blend(windows.loops),
+                self._channels,
+                _CYCLES_PER_ELEMENT * prediction[:, first:stop].size,
+                prediction=prediction,
+                weight=windows.weight,
+                terms=terms,
+                planes=(first, stop),
+                carries=carries,
+                finished=finished,
+            )
+            if finished.size:
+                yield Piece(box, finished)
 
     def _step(self, axis: int, number: int) -> int:
         """How many of a window's planes no later one along this axis covers."""
@@ -77,20 +84,13 @@ class Blender:
             return starts[number + 1] - starts[number]
         return self._windows.patch[axis]
 
-    def _carry(self, axis: int, numbers: tuple[int, ...]) -> tuple[Array, Array, int, int] | None:
+    def _carry(self, axis: int, numbers: tuple[int, ...]) -> tuple[Array, int, int] | None:
         windows, carry = self._windows, self._carries[axis]
         if not carry.size:
             return None
         for inner in windows.loops[windows.loops.index(axis) + 1 :]:
             starts = windows.starts[inner]
-            carry = carry[_along(inner, slice(starts[numbers[inner]] - starts[0], None))]
-        last_step = self._step(axis, numbers[axis] - 1)
-        held = windows.patch[axis] - last_step
-        if axis == self._slab_axis:  # every plane stays, so the finished ones are still in front
-            return carry[_along(axis, slice(last_step if held else 0, None))], carry, held, 0
-        return carry, carry, held, self._step(axis, numbers[axis])
-
-
-def _along(axis: int, part: slice) -> tuple[slice, ...]:
-    """Picks a part of one spatial axis, from an array that has its channels first."""
-    return (slice(None),) * (axis + 1) + (part,)
+            skipped = slice(starts[numbers[inner]] - starts[0], None)
+            carry = carry[(slice(None),) * (inner + 1) + (skipped,)]
+        held = windows.patch[axis] - self._step(axis, numbers[axis] - 1)
+        return carry, held, self._step(axis, numbers[axis])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from stridewise.dtypes import FLOATS, Array, numpy_dtype
 from stridewise.errors import InputError
 from stridewise.kernels.blend import Accumulate
-from stridewise.model import Model, imported_of, sibling
+from stridewise.model import Model, imported_of, lent_output, sibling
 from stridewise.passes import specialize
 from stridewise.runtime import Executor
 from stridewise.signature import Operand, check, spelled
@@ -19,8 +20,11 @@ from stridewise.volumes.heads import body_of, head_of
 from stridewise.volumes.launching import Launcher, working_array
 from stridewise.volumes.windows import whole_numbers
 
-Predict = Callable[[Array], Array]
-"""From a window to the sum of a network's terms. Both are float32, with three spatial axes."""
+Predict = Callable[[Array], AbstractContextManager[Array]]
+"""From a window to the sum of a network's terms, which lasts until the block ends.
+
+Both are float32, with three spatial axes.
+"""
 
 
 class Network(Protocol):
@@ -32,7 +36,7 @@ class Network(Protocol):
     """[classes, channels + 1], with the bias last, if predictions are features and not logits."""
 
     def predictor(self, launcher: Launcher) -> Predict:
-        """For one pass over a volume. Its result need last only until its next call."""
+        """For one pass over a volume."""
 
     def with_threads(self, threads: int) -> Network:
         """For a cluster's worker, which gets the network pickled and has a share of the cores."""
@@ -68,16 +72,19 @@ class Ensemble:
         channels = self.classes if self.head is None else self.head.shape[1] - 1
         total = working_array((channels, *(1, 1, *self.shape[1:])[-3:]), "Mirroring and folds")
 
-        def predict(window: Array) -> Array:
+        @contextmanager
+        def predict(window: Array) -> Iterator[Array]:
             filled = 0
             for model in self._runners:
                 first = 0 if self.head is None else filled  # folds' features lie side by side
-                for term in self._mirrored(model, window, launcher):
-                    kernel = Accumulate(first == filled, term.strides[-1] < 0)
-                    filled = first + len(term)
-                    launcher.run(kernel, len(term), term.size, term=term, total=total[first:filled])
-                    del term  # before the next one takes up room
-            return total
+                for axes in self._flips:
+                    with self._run(model, np.flip(window, axes), launcher) as mirrored:
+                        term = np.flip(mirrored, axes)
+                        kernel = Accumulate(first == filled, term.strides[-1] < 0)
+                        filled = first + len(term)
+                        sums = total[first:filled]
+                        launcher.run(kernel, len(term), term.size, term=term, total=sums)
+            yield total
 
         return predict
 
@@ -91,16 +98,11 @@ class Ensemble:
     def __reduce__(self) -> tuple[Any, ...]:
         return Ensemble, (self.models, self.shape, self.mirror)
 
-    def _mirrored(self, model: Model, window: Array, launcher: Launcher) -> Iterator[Array]:
-        for axes in self._flips:
-            yield np.flip(self._run(model, np.flip(window, axes), launcher), axes)
-
-    def _run(self, model: Model, window: Array, launcher: Launcher) -> Array:
-        port, name = model.inputs[0], model.outputs[0].name
-        x = np.ascontiguousarray(window, numpy_dtype(port.dtype)).reshape(1, *self.shape)
-        wanted = None if len(model.outputs) == 1 else [name]
-        y = model.run({port.name: x}, wanted, cancel=launcher.cancel)[name]
-        return np.asarray(y, np.float32).reshape(-1, *window.shape[1:])
+    @contextmanager
+    def _run(self, model: Model, window: Array, launcher: Launcher) -> Iterator[Array]:
+        x = np.ascontiguousarray(window, numpy_dtype(model.inputs[0].dtype))
+        with lent_output(model, x.reshape(1, *self.shape), launcher.cancel) as y:
+            yield np.asarray(y, np.float32).reshape(-1, *window.shape[1:])
 
 
 def listed_models(given: Any) -> tuple[Model, ...]:

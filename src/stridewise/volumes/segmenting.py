@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stridewise.arrays import Blank, is_tensor, to_numpy, to_torch
 from stridewise.cancel import Cancel
-from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.model import Model
 from stridewise.programs import require_memory
@@ -85,34 +83,29 @@ def segment_windows(
         require_memory(blank.nbytes)
         out, _ = blank.allocate()
     target, added = _checked_out(out, shape, readout, sweep.volume), AXES - len(windows.shape)
-    with closing(_pieces(sweep, client, slabs=False)) as pieces:
-        is_chunked = client is None and not isinstance(target, np.ndarray)
+    is_chunked = client is None and not isinstance(target, np.ndarray)
+    with closing(_pieces(sweep, client, thin=not is_chunked)) as pieces:
         for box, values in _joined(pieces, sweep.windows.loops[:-1]) if is_chunked else pieces:
             part = values.reshape(*readout.leading, *boxes.shape_of(box[added:]))
             target[boxes.index(box[added:])] = part
     return out
 
 
-def logit_slabs(
+def logit_pieces(
     network: Network,
     volume: Any,
     windows: Windows,
     *,
-    axis: int = 0,
     progress: Progress | None = None,
     cancel: Cancel | None = None,
     client: Any = None,
-) -> Iterator[tuple[int, Array]]:
-    """The logits in order, a few planes of an axis at a time, and where those start.
+) -> Pieces:
+    """The logits in a grid of boxes, of which each comes after its neighbours at lower positions.
 
-    Each slab is (classes, *space), whole along the other axes, and belongs to the caller.
+    An image is taken as a volume of one slice. The arrays belong to the caller.
     """
-    readout, added = Readout("logits", network.classes), AXES - len(windows.shape)
-    order = (axis, *(other for other in range(len(windows.shape)) if other != axis))
-    sweep = _sweep(network, volume, replace(windows, order=order), readout, progress, cancel)
-    with closing(_pieces(sweep, client, slabs=added == 0)) as pieces:
-        for box, values in _joined(pieces, [added + axis]):
-            yield box[added + axis].start, values.squeeze(tuple(range(1, added + 1)))
+    sweep = _sweep(network, volume, windows, Readout("logits", network.classes), progress, cancel)
+    return _pieces(sweep, client)
 
 
 def _sweep(
@@ -135,9 +128,9 @@ def _sweep(
     return Sweep(network, volume, windows.in_three_axes(), readout, progress, cancel)
 
 
-def _pieces(sweep: Sweep, client: Any, *, slabs: bool) -> Pieces:
+def _pieces(sweep: Sweep, client: Any, *, thin: bool = True) -> Pieces:
     if client is None:
-        return sweep.pieces(slabs=slabs)
+        return sweep.pieces(thin=thin)
     from stridewise.volumes import cluster
 
     return cluster.pieces(sweep, client)

@@ -26,8 +26,6 @@ class Stitcher:
     def add(self, numbers: tuple[int, ...], prediction: Array) -> None:
         """`numbers` come as iterating over the windows gives them."""
         prediction = prediction.reshape(self._readout.classes, *self._windows.patch)
-        piece = self._blender.add((0,) * self._added + numbers, prediction)
-        if piece and piece.values.size:
-            target = self.result[boxes.index(piece.box[self._added :])]
-            values = self._readout.apply(piece.values, None, self._launcher)
-            target[...] = values.reshape(target.shape)
+        for box, sums in self._blender.add((0,) * self._added + numbers, prediction):
+            target = self.result[boxes.index(box[self._added :])]
+            target[...] = self._readout.apply(sums, None, self._launcher).reshape(target.shape)

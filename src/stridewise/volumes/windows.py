@@ -21,8 +21,6 @@ AXES = 3
 """Kernels see this many. An image is a volume of one slice."""
 
 _SIGMA_PER_PATCH = 1 / 8
-_WORTH_REORDERING = 1.5
-"""The saving in memory that makes up for reading an array across its rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,12 +97,15 @@ class Windows:
         sizes[axis] -= min(steps, default=sizes[axis])
         return tuple(sizes)
 
-    def thrifty(self) -> Windows:
-        """With the loops in an order that carries few voxels: mostly, the long axis outermost."""
+    def thrifty(self, reordering_price: float = 1.5) -> Windows:
+        """With the loops in an order that carries few voxels: mostly, the long axis outermost.
+
+        The price is the saving in memory that makes up for reading a file across its rows.
+        """
 
         def cost(windows: Windows) -> float:
             carried = sum(math.prod(windows.carried(axis)) for axis in windows.loops)
-            return carried * (1 if windows is self else _WORTH_REORDERING)
+            return carried * (1 if windows is self else reordering_price)
 
         orders = itertools.permutations(self.loops)
         return min(self, *(replace(self, order=order) for order in orders), key=cost)
