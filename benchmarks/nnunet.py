@@ -77,17 +77,16 @@ def memory(work: Path) -> None:
     scan.SetSpacing(CT_SPACING[::-1])
     (work / "in").mkdir()
     SimpleITK.WriteImage(scan, work / "in" / "ct_0000.nii.gz")
-    nets = ((TINY_WIDTHS, 128), (WIDTHS, 128), (WIDTHS, 64))
-    for number, (widths, patch) in enumerate(nets, start=1):
+    for number, widths in enumerate((TINY_WIDTHS, WIDTHS), start=1):
         folder = write_results(
             work / f"Dataset00{number}_CT" / "nnUNetTrainer__nnUNetPlans__3d_fullres",
-            patch=(patch,) * 3, spacing=(1.5,) * 3, widths=widths, classes=CLASSES,
+            patch=(128,) * 3, spacing=(1.5,) * 3, widths=widths, classes=CLASSES,
         )  # fmt: skip
-        command = f"stridewise segment {folder} in ours --no-mirror --overlap 0"
-        print_peak(f"stridewise segment, widths {widths}, patch {patch}", command, work)
-    flags = "-i in -o theirs -d 1 -c 3d_fullres -f 0 -device cpu -step_size 1 --disable_tta"
+        command = f"stridewise segment {folder} in ours{number} --no-mirror"
+        print_peak(f"stridewise segment, widths {widths}", command, work)
+    flags = "-i in -o theirs -d 1 -c 3d_fullres -f 0 -device cpu --disable_tta"
     command = f"nnUNetv2_predict {flags} -npp 1 -nps 1 --disable_progress_bar"
-    print_peak(f"nnUNetv2_predict, widths {TINY_WIDTHS}, patch 128", command, work)
+    print_peak(f"nnUNetv2_predict, widths {TINY_WIDTHS}", command, work)
 
 
 def print_peak(name: str, command: str, work: Path) -> None:

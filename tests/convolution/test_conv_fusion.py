@@ -18,11 +18,13 @@ from stridewise.graph import (
     GroupNorm,
     MatMul,
     Reduce,
+    Resize,
     Slice,
 )
 from stridewise.lowering import compiler
 from stridewise.lowering.convolution.strips import Strips
 from stridewise.lowering.rules import chains
+from stridewise.passes import canonical
 
 TOLERANCE = 3e-5
 
@@ -67,6 +69,29 @@ def test_a_u_net_only_convolves(family, groups, target):
     with preferring(family):
         program = check(u_net, noise(2, 1, 14, 18), target=target, tolerance=TOLERANCE)
     assert other_calls(program) == []
+
+
+@pytest.mark.parametrize("skip_first", [False, True])
+@pytest.mark.parametrize("upsampling", ["transposed", "linear"])
+def test_a_large_u_net_holds_two_of_its_largest_tensors(upsampling, skip_first, monkeypatch):
+    def u_net(b, x):
+        skip = apply(b, "relu", norm(b, conv(b, x, 32, 3)))
+        low = conv(b, skip, 32, 3, stride=2)
+        if upsampling == "linear":
+            up = b.add(Resize((2, 3), skip.shape[2:], mode="linear"), low)
+        else:
+            op = ConvTranspose((2, 2), (1, 1), (0, 0), (0, 0))
+            up = b.add(op, low, b.constant(noise(32, 32, 2, 2) / 5))
+        joined = b.add(Concat(1), *((skip, up) if skip_first else (up, skip)))
+        return conv(b, norm(b, conv(b, joined, 32, 3)), 5)
+
+    def tensors_held():
+        program = check(u_net, noise(1, 1, 64, 64), tolerance=TOLERANCE, winograd=False)
+        return program.arena_bytes / (4 * 32 * 64 * 64)
+
+    assert tensors_held() >= 3
+    monkeypatch.setattr(canonical, "LARGE_SKIP_BYTES", 0)
+    assert tensors_held() < 2.5
 
 
 def test_a_pre_activation_block_only_convolves():

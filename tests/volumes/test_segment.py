@@ -1,5 +1,6 @@
 import itertools
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from volume_tools import assert_labels_follow, blended_logits, tiny_net
 import stridewise as sw
 from harness import Guarded, assert_close, noise
 from stridewise.model import lent_output
-from stridewise.volumes import Ensemble, Windows, blending, boxes, logit_pieces, segment_windows
-from stridewise.volumes.blending import Blender
+from stridewise.runtime import pages
+from stridewise.volumes import Ensemble, Windows, boxes, logit_pieces, segment_windows, sweeping
+from stridewise.volumes.blending import Blender, Term
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.readout import Readout
 from stridewise.volumes.seams import with_seams
@@ -78,7 +80,7 @@ def test_mirror_axes_are_those_of_a_flat_patch():
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_windows_of_ones_own(order, monkeypatch):
-    monkeypatch.setattr(blending, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(sweeping, "PIECE_BYTES", 4000)
     starts = ((-2, 1, 1, 7, 9), (0, 2, 3, 8), (0, 19, 20, 21))
     windows = Windows(VOLUME.shape[1:], starts, np.exp(noise(*PATCH)), order)
     logits = segment_windows(Ensemble(tiny_net(), (1, *PATCH)), VOLUME, windows, output="logits")
@@ -97,7 +99,7 @@ def test_windows_of_ones_own(order, monkeypatch):
     ids=str,
 )
 def test_thin_pieces_cover_the_volume_once_and_get_their_seams(space, patch, overlap, monkeypatch):
-    monkeypatch.setattr(blending, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(sweeping, "PIECE_BYTES", 4000)
     net, volume = tiny_net(len(patch), 7), noise(1, *space)
     windows = Windows.spread(space, patch, overlap)
     shape = windows.in_three_axes().shape
@@ -131,12 +133,19 @@ def test_the_kernels_on_each_target(target):
         Readout("argmax", 7): logits.argmax(0).astype(np.uint8),
         Readout("softmax", 7): powers / powers.sum(0),
     }
+    visits = np.zeros(windows.shape)
     for numbers in windows:
-        prediction = Guarded.copy_of(truth[:, *np.ix_(*windows.box(numbers))].copy())
-        ((box, sums),) = blender.add(numbers, prediction.array)
-        for readout, result in results.items():
-            values = readout.apply(Guarded.copy_of(sums).array, head, launcher)
-            assert_close(values, result[..., *np.ix_(*box)], 5e-6)
+        prediction = truth[:, *np.ix_(*windows.box(numbers))]
+        plain, mirrored = (
+            Guarded.copy_of(each.copy()) for each in (prediction, np.flip(prediction))
+        )
+        terms = [Term(plain.array), Term(np.flip(mirrored.array))]
+        for box, sums in blender.add(numbers, terms, count=2):
+            visits[boxes.index(box)] += 1
+            for readout, result in results.items():
+                values = readout.apply(Guarded.copy_of(sums).array, head, launcher)
+                assert_close(values, result[boxes.index(box)], 5e-6)
+    assert (visits == 1).all()
 
 
 def test_regions_paint_in_order():
@@ -171,22 +180,44 @@ def test_torch_in_gives_torch_out():
     assert torch.equal(labels, torch.from_numpy(sw.segment(tiny_net(), VOLUME, patch=PATCH)))
 
 
-def test_memory_follows_the_cross_section(monkeypatch):
-    kept, allocate = [], blending.working_array
-    monkeypatch.setattr(blending, "working_array", lambda *a: kept.append(allocate(*a)) or kept[-1])
+@pytest.fixture
+def cell_bytes(monkeypatch):
+    """A list that grows by the bytes in all living cells, whenever there is a new one."""
+    living, totals, allocate = [], [], pages.allocate
 
+    def noting(size, purpose):
+        memory = allocate(size, purpose)
+        if "Blending" in purpose:
+            living.append((weakref.ref(memory.base), size))
+            totals.append(sum(size for owner, size in living if owner() is not None))
+        return memory
+
+    monkeypatch.setattr(pages, "allocate", noting)
+    return totals
+
+
+def test_memory_follows_the_cross_section(cell_bytes):
     def peak(length):
         volume = np.broadcast_to(np.float32(1), (1, 32, 32, length))
         out = np.empty(volume.shape[1:], np.uint16)
-        kept.clear()
         tracemalloc.start()
         sw.segment(tiny_net(3, 300), volume, patch=(16, 16, 16), overlap=0.25, out=out)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return size + sum(array.nbytes for array in kept)
+        return size + max(cell_bytes)
 
     peak(30)  # compiles
     assert peak(600) < 32 * 32 * 600 * 2  # less than even the labels take
+
+
+@pytest.mark.parametrize(
+    "space", [(20, 27, 40), (3, 27, 40), (30, 5, 19), (12, 90), (300,)], ids=str
+)
+def test_only_unfinished_voxels_are_held_even_with_mirroring(space, cell_bytes):
+    patch = PATCH[-len(space) :]
+    sw.segment(tiny_net(len(space)), noise(1, *space), patch=patch, mirror=[0])
+    held = Windows.spread(space, patch).in_three_axes().held_voxels
+    assert 0.8 * held <= max(cell_bytes) / (4 * (3 + 1)) <= 1.2 * held < np.prod(space) / 2
 
 
 def test_progress_and_cancelling():

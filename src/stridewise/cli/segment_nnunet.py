@@ -14,6 +14,7 @@ from stridewise.nnunet import Predictor
 from stridewise.nnunet.pipeline import ResultsPipeline, check_previous_stage
 from stridewise.nnunet.results import FINAL_CHECKPOINT
 from stridewise.options import Options
+from stridewise.runtime import pages
 
 
 def results_pipeline(
@@ -39,4 +40,7 @@ def results_pipeline(
     with CompileProgress() as progress:
         network = predictor.ensemble(progress)
     step = round(1 - overlaps[0], 12)  # or 0.3 would not be the step that a user of nnU-Net types
-    return ResultsPipeline(predictor.recipe, network, step, previous_stage, probabilities, preview)
+    recipe = predictor.recipe
+    del predictor  # with PyTorch's copies of each fold's weights
+    pages.trim_heap()
+    return ResultsPipeline(recipe, network, step, previous_stage, probabilities, preview)

@@ -1,15 +1,21 @@
 """Rewriting a graph of known sizes into the forms that lowering does best."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import permutations
+from math import prod
 from weakref import WeakKeyDictionary
 
 from stridewise.graph import (
     Concat,
+    Conv,
     ConvTranspose,
+    Elementwise,
     Graph,
     Node,
     Pad,
     Reshape,
+    Resize,
     Slice,
     Transpose,
     Value,
@@ -19,6 +25,9 @@ from stridewise.passes.padding import spell_out_padding
 
 FEW_CHANNELS = 8
 """Fewer output channels than this leave most lanes of a vector idle."""
+
+LARGE_SKIP_BYTES = 64 << 20
+"""Below this, the memory that `convolve_skip_first` saves is not worth another call."""
 
 _phased: WeakKeyDictionary[Value, dict[int, Value]] = WeakKeyDictionary()
 """Rearranged constants by stride, so that each is one value, packed once, for all input shapes."""
@@ -87,7 +96,38 @@ def widen_transposed_conv(node: Node, editor: Editor) -> Value | None:
     return editor.add(Slice((y.rank - 1,), (skipped,), (skipped + width,), (1,)), y)
 
 
-PASSES = (rewriting(widen_transposed_conv), rewriting(spell_out_padding), nest_concatenations)
+def convolve_skip_first(node: Node, editor: Editor) -> Value | None:
+    """Makes conv(concat(skip, upsampled)) a sum, whose first term comes before the upsampling.
+
+    A U-Net then holds two of its largest tensors at a time, and not three.
+    """
+    if not isinstance(conv := node.op, Conv) or conv.groups > 1 or node.output.dtype != "float32":
+        return None
+    x, weight, *bias = node.inputs
+    concat, parts = editor.sole_source(x)
+    if concat != Concat(1) or len(parts) != 2:
+        return None
+    cut = parts[0].shape[1]
+    halves = Slice((1,), (0,), (cut,), (1,)), Slice((1,), (cut,), (x.shape[1],), (1,))
+    for (skip, skip_half), (upsampled, upsampled_half) in permutations(
+        zip(parts, halves, strict=True)
+    ):
+        upsampling, sources = editor.sole_source(upsampled)
+        is_large = 4 * prod(skip.shape) >= LARGE_SKIP_BYTES
+        if is_large and isinstance(upsampling, ConvTranspose | Resize):
+            add = partial(editor.add, layer=node.layers)
+            first = add(conv, skip, add(skip_half, weight), *bias)
+            later = editor.add(upsampling, *sources, layer=editor.producers[upsampled].layers)
+            return add(Elementwise("add"), add(conv, later, add(upsampled_half, weight)), first)
+    return None
+
+
+PASSES = (
+    rewriting(convolve_skip_first),
+    rewriting(widen_transposed_conv),
+    rewriting(spell_out_padding),
+    nest_concatenations,
+)
 
 
 def canonicalize(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from stridewise.graph import Builder, Elementwise, Graph, Node, Operator, Value
 class Editor(Builder):
     """A graph in the making, which knows who makes each value and how often it is read.
 
-    New nodes carry the layer names of the nodes that they replace.
+    New nodes carry the layer names of the nodes that they replace, unless they are given others.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -19,6 +19,7 @@ class Editor(Builder):
         self.reads = Counter(graph.outputs)
         self.reads.update(value for node in graph.nodes for value in node.operands)
         self._layers: tuple[str, ...] = ()
+        self._named: set[Node] = set()
 
     def add(
         self,
@@ -31,6 +32,8 @@ class Editor(Builder):
         value = super().add(op, *inputs, layer=layer or self._layers, late=late)
         for node in self.nodes[before:]:
             self._record(node)
+        if layer:
+            self._named.update(self.nodes[before:])
         return value
 
     def unfolded(self, op: Operator, *inputs: Value) -> Value:
@@ -71,7 +74,7 @@ class Editor(Builder):
         self.reads[value] += self.reads.pop(node.output, 0)
         layers = self._release(node)
         for new in self.nodes[first_new:]:
-            new.layers = layers
+            new.layers = new.layers if new in self._named else layers
         return value
 
     def _release(self, node: Node) -> tuple[str, ...]:

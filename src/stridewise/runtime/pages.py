@@ -1,6 +1,8 @@
 """Memory straight from the system: zeroed, page-aligned, and given back when it is dropped."""
 
 import contextlib
+import ctypes
+import gc
 import mmap
 import sys
 
@@ -33,3 +35,10 @@ def allocate(size: int, purpose: str) -> Bytes:
     whole = np.frombuffer(pages, np.uint8)
     skipped = -whole.ctypes.data % alignment
     return whole[skipped : skipped + size]
+
+
+def trim_heap() -> None:
+    """Free what nothing refers to, and have glibc give back the holes that this leaves."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,24 +1,28 @@
-"""Weighted sums of the windows' predictions, of which only the unfinished parts are kept."""
+"""Weighted sums of the windows' predictions, of which only the unfinished parts are kept.
+
+The windows' edges cut the volume into cells. A cell gets its memory when a window first touches
+it, and gives it back after the last.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.kernels.blend import Blend
-from stridewise.volumes.boxes import Box, shape_of, with_span
-from stridewise.volumes.launching import Launcher, working_array
+from stridewise.programs import require_memory
+from stridewise.runtime import pages
+from stridewise.volumes import boxes
+from stridewise.volumes.boxes import Box
+from stridewise.volumes.launching import Launcher
 from stridewise.volumes.windows import Windows
 
-PIECE_BYTES = 12 << 20
-"""A window is finished in thin pieces of about this size, or in single planes."""
-
 _CYCLES_PER_ELEMENT = 1.0
-_PURPOSE = "Blending the windows"
 
 
 class Piece(NamedTuple):
@@ -27,70 +31,68 @@ class Piece(NamedTuple):
     """Its last axes have the box's shape."""
 
 
+class Term(NamedTuple):
+    """One of the predictions whose mean is a window's, or some of its channels."""
+
+    values: Array
+    """[channels, *patch] of float32, with any strides."""
+    first_channel: int = 0
+
+
 class Blender:
-    """Takes a prediction for each of some windows in three axes, in their order.
+    """Takes the predictions for each of some windows in three axes, in their order."""
 
-    What it finishes has one channel more than a prediction: the sum of the weights. That is valid
-    until the next piece is asked for, and may reach outside the volume as the windows do.
-    """
+    def __init__(self, windows: Windows, channels: int, launcher: Launcher) -> None:
+        require_memory(4 * (channels + 1) * windows.held_voxels)
+        self._windows, self._channels, self._launcher = windows, channels, launcher
+        self._edges = [windows.edges(axis) for axis in range(len(windows.shape))]
+        self._cells: dict[Box, Array] = {}
 
-    def __init__(
-        self, windows: Windows, channels: int, launcher: Launcher, *, thin: bool = True
-    ) -> None:
-        """Unless they may be `thin`, there is one piece for each window."""
-        self._windows, self._launcher, self._channels = windows, launcher, channels + 1
-        self._carries = [
-            working_array((self._channels, *windows.carried(axis)), _PURPOSE)
-            for axis in range(len(windows.patch))
-        ]
-        depth, plane = windows.patch[0], self._channels * math.prod(windows.patch[1:])
-        self._planes = min(depth, max(1, PIECE_BYTES // (4 * plane))) if thin else depth
-        self._finished = working_array((self._planes * plane,), _PURPOSE)
+    def add(self, numbers: tuple[int, ...], terms: Iterable[Term], count: int = 1) -> list[Piece]:
+        """Each term need last only until the next is taken. Their sum is `count` times their mean.
 
-    def add(self, numbers: tuple[int, ...], prediction: Array, terms: int = 1) -> Iterator[Piece]:
-        """`prediction` is [channels, *patch], and the sum of so many `terms`.
-
-        It is added as the pieces are taken, so all of them must be.
+        It gives the cells that are now finished, which together form a box inside the volume. They
+        have one more channel than a prediction: the sum of the weights.
         """
-        windows, prediction = self._windows, np.require(prediction, np.float32, ["C", "A"])
-        whole = tuple(
-            span[: self._step(axis, numbers[axis])]
-            for axis, span in enumerate(windows.box(numbers))
-        )
-        carries = tuple(self._carry(axis, numbers) for axis in range(len(numbers)))
-        starts = range(0, max(len(whole[0]), 1), self._planes)
-        for first, stop in zip(starts, (*starts[1:], windows.patch[0]), strict=True):
-            box = with_span(whole, 0, whole[0][first:stop])
-            shape = (self._channels, *shape_of(box))
-            finished = self._finished[: math.prod(shape)].reshape(shape)
+        windows, box = self._windows, self._windows.box(numbers)
+        touched = list(itertools.product(*map(_spans, self._edges, box)))
+        cells = np.array([self._entry(cell, box) for cell in touched], np.int64)
+        ones = Term(np.broadcast_to(np.float32(count), (1, *windows.patch)), self._channels)
+        for values, first_channel in itertools.chain(terms, [ones]) if touched else ():
             self._launcher.run(
-                Blend(windows.loops),
-                self._channels,
-                _CYCLES_PER_ELEMENT * prediction[:, first:stop].size,
-                prediction=prediction,
+                Blend(values.strides[-1] == -values.itemsize and values.shape[-1] > 1),
+                len(values) * len(cells),
+                _CYCLES_PER_ELEMENT * values.size,
+                term=values,
                 weight=windows.weight,
-                terms=terms,
-                planes=(first, stop),
-                carries=carries,
-                finished=finished,
+                cells=cells,
+                first_channel=first_channel,
             )
-            if finished.size:
-                yield Piece(box, finished)
+        following = [
+            starts[number + 1] if number + 1 < len(starts) else size
+            for starts, number, size in zip(windows.starts, numbers, windows.shape, strict=True)
+        ]
+        return [
+            Piece(cell, self._cells.pop(cell))
+            for cell in touched
+            if all(span.stop <= start for span, start in zip(cell, following, strict=True))
+        ]
 
-    def _step(self, axis: int, number: int) -> int:
-        """How many of a window's planes no later one along this axis covers."""
-        starts = self._windows.starts[axis]
-        if 0 <= number < len(starts) - 1:
-            return starts[number + 1] - starts[number]
-        return self._windows.patch[axis]
+    def _entry(self, cell: Box, window: Box) -> list[int]:
+        if cell not in self._cells:
+            shape = (self._channels + 1, *boxes.shape_of(cell))
+            memory = pages.allocate(4 * int(np.prod(shape)), "Blending the windows")
+            self._cells[cell] = memory.view(np.float32).reshape(shape)
+        sums, corner = self._cells[cell], [span.start for span in window]
+        shifts = (start - span.start for start, span in zip(corner, cell, strict=True))
+        address = sums.ctypes.data + sum(map(int.__mul__, shifts, sums.strides[1:]))
+        part = boxes.moved(boxes.common(cell, window), [-start for start in corner])
+        ends = (end for span in part for end in (span.start, span.stop))
+        return [address, *(stride // sums.itemsize for stride in sums.strides[:-1]), *ends]
 
-    def _carry(self, axis: int, numbers: tuple[int, ...]) -> tuple[Array, int, int] | None:
-        windows, carry = self._windows, self._carries[axis]
-        if not carry.size:
-            return None
-        for inner in windows.loops[windows.loops.index(axis) + 1 :]:
-            starts = windows.starts[inner]
-            skipped = slice(starts[numbers[inner]] - starts[0], None)
-            carry = carry[(slice(None),) * (inner + 1) + (skipped,)]
-        held = windows.patch[axis] - self._step(axis, numbers[axis] - 1)
-        return carry, held, self._step(axis, numbers[axis])
+
+def _spans(edges: list[int], window: range) -> Iterator[range]:
+    """Those between the edges that overlap the window."""
+    first = max(bisect.bisect_right(edges, window.start) - 1, 0)
+    stop = bisect.bisect_left(edges, window.stop) + 1
+    return itertools.starmap(range, itertools.pairwise(edges[first:stop]))

@@ -8,12 +8,10 @@ import numpy as np
 
 from stridewise.cancel import Cancel
 from stridewise.codegen import Kernel, Target, default_target
-from stridewise.dtypes import Array
 from stridewise.lowering.launch import Argument, Launch, PlannedCall
 from stridewise.lowering.link import link
 from stridewise.lowering.views import Buffer, View
-from stridewise.programs import require_memory
-from stridewise.runtime import Executor, pages
+from stridewise.runtime import Executor
 from stridewise.runtime.program import ABSOLUTE_BASE
 
 
@@ -32,13 +30,6 @@ class Launcher:
         launch = Launch(kernel, encoded, tasks, cycles, scratch_bytes)
         program = link([PlannedCall(type(kernel).__name__, [launch])], self.target)
         self._executor.run(program, (), self.cancel)
-
-
-def working_array(shape: tuple[int, ...], purpose: str) -> Array:
-    """Of float32, and given back to the system as soon as it is dropped."""
-    size = 4 * int(np.prod(shape, dtype=object))
-    require_memory(size)
-    return pages.allocate(size, purpose).view(np.float32).reshape(shape)
 
 
 def _argument(given: Any) -> Argument:

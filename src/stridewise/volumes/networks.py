@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from stridewise.cancel import Cancel
 from stridewise.dtypes import FLOATS, Array, numpy_dtype
 from stridewise.errors import InputError
-from stridewise.kernels.blend import Accumulate
 from stridewise.model import Model, imported_of, lent_output, sibling
 from stridewise.passes import specialize
 from stridewise.runtime import Executor
 from stridewise.signature import Operand, check, spelled
+from stridewise.volumes.blending import Term
 from stridewise.volumes.heads import body_of, head_of
-from stridewise.volumes.launching import Launcher, working_array
 from stridewise.volumes.windows import whole_numbers
-
-Predict = Callable[[Array], AbstractContextManager[Array]]
-"""From a window to the sum of a network's terms, which lasts until the block ends.
-
-Both are float32, with three spatial axes.
-"""
 
 
 class Network(Protocol):
@@ -35,8 +28,8 @@ class Network(Protocol):
     head: Array | None
     """[classes, channels + 1], with the bias last, if predictions are features and not logits."""
 
-    def predictor(self, launcher: Launcher) -> Predict:
-        """For one pass over a volume."""
+    def predict(self, window: Array, cancel: Cancel | None) -> Iterator[Term]:
+        """The window has three spatial axes. Each term lasts until the next is taken."""
 
     def with_threads(self, threads: int) -> Network:
         """For a cluster's worker, which gets the network pickled and has a share of the cores."""
@@ -66,27 +59,17 @@ class Ensemble:
         self.terms = len(self._flips) * len(self.models)
         self._runners = self.models if self.head is None else tuple(map(body_of, self.models))
 
-    def predictor(self, launcher: Launcher) -> Predict:
-        if self.terms == 1:
-            return lambda window: self._run(self._runners[0], window, launcher)
-        channels = self.classes if self.head is None else self.head.shape[1] - 1
-        total = working_array((channels, *(1, 1, *self.shape[1:])[-3:]), "Mirroring and folds")
-
-        @contextmanager
-        def predict(window: Array) -> Iterator[Array]:
-            filled = 0
-            for model in self._runners:
-                first = 0 if self.head is None else filled  # folds' features lie side by side
-                for axes in self._flips:
-                    with self._run(model, np.flip(window, axes), launcher) as mirrored:
-                        term = np.flip(mirrored, axes)
-                        kernel = Accumulate(first == filled, term.strides[-1] < 0)
-                        filled = first + len(term)
-                        sums = total[first:filled]
-                        launcher.run(kernel, len(term), term.size, term=term, total=sums)
-            yield total
-
-        return predict
+    def predict(self, window: Array, cancel: Cancel | None) -> Iterator[Term]:
+        first_channel = 0
+        for model in self._runners:
+            dtype = numpy_dtype(model.inputs[0].dtype)
+            for axes in self._flips:
+                x = np.ascontiguousarray(np.flip(window, axes), dtype).reshape(1, *self.shape)
+                with lent_output(model, x, cancel) as y:
+                    values = np.asarray(y, np.float32).reshape(-1, *window.shape[1:])
+                    yield Term(np.flip(values, axes), first_channel)
+            if self.head is not None:  # folds' features lie side by side
+                first_channel += len(values)
 
     def with_threads(self, threads: int) -> Ensemble:
         if threads == self.threads:
@@ -97,12 +80,6 @@ class Ensemble:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ensemble, (self.models, self.shape, self.mirror)
-
-    @contextmanager
-    def _run(self, model: Model, window: Array, launcher: Launcher) -> Iterator[Array]:
-        x = np.ascontiguousarray(window, numpy_dtype(model.inputs[0].dtype))
-        with lent_output(model, x.reshape(1, *self.shape), launcher.cancel) as y:
-            yield np.asarray(y, np.float32).reshape(-1, *window.shape[1:])
 
 
 def listed_models(given: Any) -> tuple[Model, ...]:

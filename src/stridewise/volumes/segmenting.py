@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -15,7 +14,6 @@ from stridewise.errors import InputError
 from stridewise.model import Model
 from stridewise.programs import require_memory
 from stridewise.volumes import boxes
-from stridewise.volumes.blending import Piece
 from stridewise.volumes.networks import Ensemble, Network
 from stridewise.volumes.reading import checked_volume
 from stridewise.volumes.readout import Readout
@@ -84,8 +82,8 @@ def segment_windows(
         out, _ = blank.allocate()
     target, added = _checked_out(out, shape, readout, sweep.volume), AXES - len(windows.shape)
     is_chunked = client is None and not isinstance(target, np.ndarray)
-    with closing(_pieces(sweep, client, thin=not is_chunked)) as pieces:
-        for box, values in _joined(pieces, sweep.windows.loops[:-1]) if is_chunked else pieces:
+    with closing(sweep.joined_pieces() if is_chunked else _pieces(sweep, client)) as pieces:
+        for box, values in pieces:
             part = values.reshape(*readout.leading, *boxes.shape_of(box[added:]))
             target[boxes.index(box[added:])] = part
     return out
@@ -128,27 +126,12 @@ def _sweep(
     return Sweep(network, volume, windows.in_three_axes(), readout, progress, cancel)
 
 
-def _pieces(sweep: Sweep, client: Any, *, thin: bool = True) -> Pieces:
+def _pieces(sweep: Sweep, client: Any) -> Pieces:
     if client is None:
-        return sweep.pieces(thin=thin)
+        return sweep.pieces()
     from stridewise.volumes import cluster
 
     return cluster.pieces(sweep, client)
-
-
-def _joined(pieces: Iterable[Piece], axes: Iterable[int]) -> Iterator[Piece]:
-    """Each run of pieces that have the same place on these axes, as one."""
-    kept = list(axes)
-    for _, run in itertools.groupby(pieces, lambda piece: [piece.box[axis] for axis in kept]):
-        first, *rest = parts = list(run)
-        if not rest:
-            yield first
-            continue
-        box = tuple(range(a.start, b.stop) for a, b in zip(first.box, rest[-1].box, strict=True))
-        values = np.empty((*first.values.shape[:-AXES], *boxes.shape_of(box)), first.values.dtype)
-        for part in parts:
-            values[boxes.index(part.box, box)] = part.values
-        yield Piece(box, values)
 
 
 def _checked_out(out: Any, shape: tuple[int, ...], readout: Readout, volume: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from stridewise.arrays import Blank
 from stridewise.dtypes import Array
 from stridewise.programs import require_memory
 from stridewise.volumes import boxes
-from stridewise.volumes.blending import Blender
+from stridewise.volumes.blending import Blender, Term
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.readout import Readout
 from stridewise.volumes.windows import AXES, Windows
@@ -25,7 +27,8 @@ class Stitcher:
 
     def add(self, numbers: tuple[int, ...], prediction: Array) -> None:
         """`numbers` come as iterating over the windows gives them."""
-        prediction = prediction.reshape(self._readout.classes, *self._windows.patch)
-        for box, sums in self._blender.add((0,) * self._added + numbers, prediction):
+        values = np.require(prediction, np.float32, ["C", "A"])
+        term = Term(values.reshape(self._readout.classes, *self._windows.patch))
+        for box, sums in self._blender.add((0,) * self._added + numbers, [term]):
             target = self.result[boxes.index(box[self._added :])]
             target[...] = self._readout.apply(sums, None, self._launcher).reshape(target.shape)

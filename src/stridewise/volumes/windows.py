@@ -21,6 +21,7 @@ AXES = 3
 """Kernels see this many. An image is a volume of one slice."""
 
 _SIGMA_PER_PATCH = 1 / 8
+_SHORT_ROWS_PRICE = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,23 +90,43 @@ class Windows:
         axes = zip(self.starts, numbers, self.patch, strict=True)
         return tuple(range(starts[n], starts[n] + patch) for starts, n, patch in axes)
 
-    def carried(self, axis: int) -> tuple[int, ...]:
-        """The shape of what a window leaves for the next along this axis, at its largest."""
-        inner = self.loops[self.loops.index(axis) + 1 :]
-        sizes = [len(span) if a in inner else self.patch[a] for a, span in enumerate(self.reach)]
-        steps = (later - start for start, later in itertools.pairwise(self.starts[axis]))
-        sizes[axis] -= min(steps, default=sizes[axis])
-        return tuple(sizes)
+    def edges(self, axis: int) -> list[int]:
+        """Where the volume is cut into cells, which are blended and finished as a whole.
+
+        They are whole rows of the innermost loop, unless that is the only loop.
+        """
+        size, patch, starts = self.shape[axis], self.patch[axis], self.starts[axis]
+        if axis == self.loops[-1] and len(starts) < len(self):
+            return [0, size]
+        cuts = (cut for start in starts for cut in (start, start + patch) if 0 < cut < size)
+        return sorted({0, size, *cuts})
+
+    @property
+    def held_voxels(self) -> int:
+        """About the most that are ever in unfinished cells."""
+        depths = list(map(min, self.patch, self.shape))
+        if len(self.starts[self.loops[-1]]) < len(self):
+            depths[self.loops[-1]] = self.shape[self.loops[-1]]
+        voxels, finishing = 0, 1
+        for number, axis in enumerate(self.loops):
+            steps = (later - start for start, later in itertools.pairwise(self.starts[axis]))
+            is_whole = depths[axis] == self.shape[axis]
+            step = depths[axis] if is_whole else min(steps, default=depths[axis])
+            across = math.prod(self.shape[inner] for inner in self.loops[number + 1 :])
+            voxels += finishing * (depths[axis] - step) * across
+            finishing *= step
+        return voxels + finishing
 
     def thrifty(self, reordering_price: float = 1.5) -> Windows:
-        """With the loops in an order that carries few voxels: mostly, the long axis outermost.
+        """With the loops in an order that holds few voxels: mostly, the long axis outermost.
 
         The price is the saving in memory that makes up for reading a file across its rows.
         """
 
         def cost(windows: Windows) -> float:
-            carried = sum(math.prod(windows.carried(axis)) for axis in windows.loops)
-            return carried * (1 if windows is self else reordering_price)
+            cuts_rows = windows.loops[-1] != len(self.shape) - 1
+            price = (1 if windows is self else reordering_price) + _SHORT_ROWS_PRICE * cuts_rows
+            return windows.held_voxels * price
 
         orders = itertools.permutations(self.loops)
         return min(self, *(replace(self, order=order) for order in orders), key=cost)
