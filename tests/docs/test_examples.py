@@ -16,6 +16,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from manual import PAGES
 from torch import nn
 
 import stridewise as sw
@@ -24,8 +25,6 @@ from harness import noise
 from stridewise import cli, codegen
 from stridewise.kernels import tasks
 
-ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SMALLER = {"20_000_000": "2_000"}
 
 
@@ -142,12 +141,14 @@ STAGES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page))])
-def test_the_examples_run(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"np": np, "sw": sw, "torch": torch}
-    with STAGES[name](names):
-        for language, code in examples(PAGES[name]):
+    with STAGES[page.name](names):
+        for language, code in examples(page):
             if language == "python":
                 exec(re.sub("|".join(SMALLER), lambda large: SMALLER[large[0]], code), names)
                 continue

@@ -6,14 +6,11 @@ A documented signature is code such as `sw.load(path)` at the start of a heading
 import inspect
 import re
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
+from manual import PAGES
 
 import stridewise as sw
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def documented_signatures():

@@ -6,6 +6,8 @@ import onnx
 import harness
 from harness import noise
 
+WIDE = 6000  # enough channels for the cache to keep the weights
+
 
 def parse(text, **weights):
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + text)

@@ -2,17 +2,16 @@
 
 import signal
 
-import onnx
 import pytest
-from onnx_models import assert_close, conv_model, conv_reference
+from onnx_models import WIDE, assert_close, conv_model, conv_reference
 from processes import on_linux, python
 
 import stridewise as sw
 from harness import noise
 
-pytestmark = on_linux
+pytestmark = [on_linux, pytest.mark.usefixtures("own_cache")]
 
-X, WIDE = noise(1, 5, 9, 11), 6000
+X = noise(1, 5, 9, 11)
 
 # Past this size a write fails, as on a full disk. With the signal's default, it is fatal.
 LIMITED = """
@@ -30,13 +29,6 @@ def run_limited(script, is_killed, *arguments):
     status = -signal.SIGXFSZ if is_killed else 0
     handler = "SIG_DFL" if is_killed else "SIG_IGN"
     return python(LIMITED + script, handler, *arguments, status=status, PYTHONDONTWRITEBYTECODE="1")
-
-
-@pytest.fixture
-def wide_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("STRIDEWISE_CACHE", str(tmp_path / "cache"))
-    onnx.save(conv_model(width=WIDE), tmp_path / "net.onnx")
-    return tmp_path / "net.onnx"
 
 
 @FATES

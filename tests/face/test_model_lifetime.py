@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_models import assert_close, conv_model, conv_reference, parse
+from onnx_models import WIDE, assert_close, conv_model, conv_reference, parse
 from processes import on_linux, python
 
 import stridewise as sw
@@ -17,19 +17,6 @@ from stridewise import cache, plan
 from stridewise.codegen import host_targets
 
 X = noise(1, 5, 9, 11)
-WIDE = 6000  # enough channels for the cache to keep the weights
-
-
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STRIDEWISE_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def wide_file(tmp_path):
-    onnx.save(conv_model(width=WIDE), tmp_path / "net.onnx")
-    return tmp_path / "net.onnx"
 
 
 def run_in_new_process(path, **environment):

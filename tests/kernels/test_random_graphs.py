@@ -1,5 +1,7 @@
 """Whole random nets against the NumPy reference: fusion, layouts and buffers working together."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from harness import assert_close, noise, run_graph
 from random_graphs import random_graph
 from stridewise.codegen import host_targets
 from stridewise.graph import describe, evaluate
+from stridewise.passes import canonical
 
 VARIANTS = (
     *[("float32", {}, 2e-4)] * 3,
@@ -16,6 +19,9 @@ VARIANTS = (
     ("float16", {}, 1e-2),
 )
 """The element type, the compiler's options and the tolerance."""
+
+LARGE_GRAPHS = 5000
+"""Later seeds get fewer moves, since nearly all the time goes to compiling."""
 
 
 def with_rounding(graph, arrays, error):
@@ -29,9 +35,11 @@ def with_rounding(graph, arrays, error):
     return [values[y] for y in graph.outputs]
 
 
+@mock.patch.object(canonical, "LARGE_SKIP_BYTES", 0)
 def check_seed(seed):
     dtype, options, tolerance = VARIANTS[seed % len(VARIANTS)]
-    graph, arrays = random_graph(seed, dtype, moves=5 + seed // 3 % 10)
+    moves = 5 + seed // 3 % 10 if seed < LARGE_GRAPHS else 3 + seed // 7 % 7
+    graph, arrays = random_graph(seed, dtype, moves)
     outputs, _ = run_graph(
         graph,
         arrays,

@@ -14,7 +14,6 @@ from stridewise.codegen.scalars import Bool, Flag, Index
 from stridewise.dtypes import FLOATS, ITEM_BYTES, SIGNED
 
 _FLOAT_TYPES = {"float16": "half", "bfloat16": "bfloat", "float32": "float", "float64": "double"}
-_PERMUTE_INTRINSICS = {"avx512": "x86.avx512.permvar.sf.512", "avx2": "x86.avx2.permps"}
 
 
 def bits(dtype: str) -> int:
@@ -214,20 +213,6 @@ class Vector:
             f"shufflevector {typed(self)}, {self.type} {second}, <{len(picks)} x i32> <{order}>"
         )
         return Vector(self.function, name, self.dtype, len(picks))
-
-    def permute(self, picks: Vector) -> Vector:
-        """Pick lanes of a whole float32 register by int32 numbers known only at run time."""
-        function = self.function
-        if name := _PERMUTE_INTRINSICS.get(function.isa.name):
-            return Vector(
-                function, function.intrinsic(name, self.type, self, picks), self.dtype, self.lanes
-            )
-        result = self
-        for lane in range(self.lanes):
-            pick = function.compute(f"extractelement {typed(picks)}, i64 {lane}")
-            value = function.compute(f"extractelement {typed(self)}, i32 {pick}")
-            result = self._result(f"insertelement {typed(result)}, float {value}, i64 {lane}")
-        return result
 
     def resized(self, lanes: int) -> Vector:
         """The first lanes, or all of them followed by zeros."""

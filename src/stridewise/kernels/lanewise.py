@@ -21,6 +21,7 @@ from stridewise.codegen import (
     minimum,
     within,
 )
+from stridewise.codegen.lookups import look_up
 from stridewise.graph.fused import Formula
 from stridewise.kernels.sink import Sink, SinkArguments
 from stridewise.kernels.source import Piece, SourceArguments, readers
@@ -64,7 +65,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Lanewise(Kernel):
-    """A task walks along the depth with a ring of padded input planes for each vector of groups.
+    """A task walks along the depth, mostly with a ring of padded planes for each vector of groups.
 
     The weights are [vector, depth tap, height tap, channel of the group, width tap, lane].
     """
@@ -192,7 +193,7 @@ class _Task(ABC):
             picks = k.vector([group * kernel.group_inputs for group in groups], "int32")
             picks += k.splat(member, "int32")
             for x in range((kernel.run - 1) * width.step + taps):
-                pixel = line(x) if is_depthwise else line(x).permute(picks)
+                pixel = line(x) if is_depthwise else look_up(line(x), picks)
                 for number, total in enumerate(sums):
                     if 0 <= (tap := x - number * width.step) < taps:
                         total.value = pixel.fma(factors[tap], total.value)

@@ -13,7 +13,7 @@ import numpy as np
 
 from stridewise import settings
 from stridewise.arrays import Sizes, is_tensor, to_numpy, to_torch
-from stridewise.dtypes import KERNEL_FLOATS, numpy_dtype
+from stridewise.dtypes import KERNEL_FLOATS
 from stridewise.errors import InputError, ModelError
 from stridewise.formats.imported import Imported, Port
 from stridewise.graph import FREE, Builder, Graph, Operator, Value
@@ -109,10 +109,6 @@ def run(
         results = list(map(to_torch, results)) if is_tensor(input) else results
     results = [y if batched else y[0] for y in results]
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def number(builder: Builder, value: float, dtype: str) -> Value:
-    return builder.constant(np.array(value, numpy_dtype(dtype)))
 
 
 @functools.cache

@@ -5,13 +5,14 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.graph import Builder, Cast, Elementwise, GroupNorm, LayerNorm, Reshape, Value
-from stridewise.ops.calling import blaming_arguments, number, run, whole
+from stridewise.formats import recipes
+from stridewise.formats.composer import Composer
+from stridewise.graph import Builder, GroupNorm, Value
+from stridewise.ops.calling import blaming_arguments, run, whole
 
 _EACH_CHANNEL = 0  # as a number of groups
+_TERMS = ("weight", "bias", "running_mean", "running_var")
 
 
 def batch_norm(
@@ -81,42 +82,28 @@ def _statistics(mean: Any, variance: Any, from_input: bool) -> dict[str, Any]:
 
 
 def _by_group(builder: Builder, op: GroupNorm, input: Value, **terms: Value) -> list[Value]:
-    channels = input.shape[1]
-    terms = _as_float32(builder, channels, terms)
-    weight = terms.get("weight") or builder.constant(np.ones(channels, np.float32))
-    bias = terms.get("bias") or builder.constant(np.zeros(channels, np.float32))
-    normed = builder.add(op, _cast(builder, input, "float32"), weight, bias)
-    return [_cast(builder, normed, input.dtype)]
+    c = Composer(builder)
+    x, weight, bias, _, _ = _widened(c, input, terms)
+    return [c.cast(recipes.group_norm(c, x, op.groups, weight, bias, op.epsilon), input.dtype)]
 
 
 def _by_channel(builder: Builder, epsilon: float, input: Value, **terms: Value) -> list[Value]:
     """With the running statistics if there are any, or else with the whole batch's."""
-
-    def apply(function: str, *operands: Value) -> Value:
-        return builder.add(Elementwise(function), *operands)
-
-    channels, x = input.shape[1], _cast(builder, input, "float32")
-    column = Reshape((channels, *[1] * (input.rank - 2)))
-    terms = _as_float32(builder, channels, terms)
-    terms = {name: builder.add(column, term) for name, term in terms.items()}
-    if "running_mean" in terms:
-        variance = apply("add", terms["running_var"], number(builder, epsilon, "float32"))
-        scale = apply("reciprocal", apply("sqrt", variance))
-        x = apply("multiply", apply("subtract", x, terms["running_mean"]), scale)
+    c = Composer(builder)
+    x, weight, bias, mean, variance = _widened(c, input, terms)
+    if mean and variance:
+        y = recipes.batch_norm(c, x, weight, bias, mean, variance, epsilon)
     else:
-        x = builder.add(LayerNorm((0, *range(2, input.rank)), epsilon), x)
-    for name, function in (("weight", "multiply"), ("bias", "add")):
-        if name in terms:
-            x = apply(function, x, terms[name])
-    return [_cast(builder, x, input.dtype)]
+        y = recipes.norm_by_batch(c, x, weight, bias, epsilon)
+    return [c.cast(y, input.dtype)]
 
 
-def _as_float32(builder: Builder, channels: int, terms: dict[str, Value]) -> dict[str, Value]:
+def _widened(
+    c: Composer, input: Value, terms: dict[str, Value]
+) -> tuple[Value, *tuple[Value | None, ...]]:
+    """The input in float32, and each of the terms that a norm may have."""
     for name, term in terms.items():
-        if term.shape != (channels,):
+        if term.shape != input.shape[1:2]:
+            channels = input.shape[1]
             raise InputError(f"{name} has shape {term.shape}, but there are {channels} channels.")
-    return {name: _cast(builder, term, "float32") for name, term in terms.items()}
-
-
-def _cast(builder: Builder, value: Value, dtype: str) -> Value:
-    return value if value.dtype == dtype else builder.add(Cast(dtype), value)
+    return c.cast(input, "float32"), *map(terms.get, _TERMS)

@@ -8,8 +8,9 @@ from math import prod
 from typing import Any
 
 from stridewise.errors import InputError
-from stridewise.graph import AdaptivePool, Builder, Elementwise, Pool, Value, window
-from stridewise.ops.calling import PerAxis, Spatial, blaming_arguments, number, side_by_side, whole
+from stridewise.formats.composer import Composer
+from stridewise.graph import AdaptivePool, Builder, Pool, Value, window
+from stridewise.ops.calling import PerAxis, Spatial, blaming_arguments, side_by_side, whole
 
 OutputSize = int | Sequence[int | None]
 
@@ -117,4 +118,4 @@ def _over_whole_windows(op: Pool, space: tuple[int, ...]) -> Pool:
 def _scaled(builder: Builder, description: tuple[Pool, float], input: Value) -> list[Value]:
     op, factor = description
     mean = builder.add(op, input)
-    return [builder.add(Elementwise("multiply"), mean, number(builder, factor, input.dtype))]
+    return [Composer(builder).apply("multiply", mean, factor)]

@@ -39,4 +39,4 @@ def with_seams(
 
 
 def _plane(block: Array, box: boxes.Box, axis: int, number: int) -> Array:
-    return np.moveaxis(block, axis - len(box), 0)[number]
+    return np.moveaxis(block, axis - len(box), 0)[number, ...]

@@ -60,7 +60,7 @@ class Sweep:
         launcher, inner = Launcher(network.threads, self.cancel), windows.loops[-1]
         channels = network.classes if network.head is None else network.head.shape[1] - 1
         blender = Blender(windows, channels, launcher)
-        section = (max(np.diff(windows.edges(axis))) for axis in (1, 2))
+        section = (int(max(np.diff(windows.edges(axis)))) for axis in (1, 2))
         planes = max(1, PIECE_BYTES // (4 * network.classes * math.prod(section)))
         self._report(0)
         for done, numbers in enumerate(windows, start=1):
