@@ -5,6 +5,7 @@ python -m benchmarks.overhead
 
 from __future__ import annotations
 
+import argparse
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from benchmarks.race import median_seconds
 
 @torch.inference_mode()
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     layer = Layer.parse("1x16x2x2 o16")
     conv, tensor = layer.module(), torch.randn(layer.shape)
     model, array = sw.compile(conv, tensor), tensor.numpy()

@@ -17,10 +17,10 @@ import numpy as np
 import stridewise as sw
 from benchmarks import exports, zoo
 from benchmarks.notation import format_sizes, parse_sizes
+from benchmarks.peak import measure_flops
 from benchmarks.race import median_seconds
 from stridewise.codegen import default_target
 from stridewise.lowering import compiler
-from stridewise.runtime.peak import measure_flops
 from stridewise.settings import default_threads
 
 HEAVY_SHARE = 0.01

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks.peak import measure_flops
 from benchmarks.race import Result
 from stridewise import settings
 
@@ -23,8 +24,6 @@ def cpu_name() -> str:
 
 def tabulate(results: Iterable[Result], options: argparse.Namespace, width: int) -> list[Result]:
     """`width` is that of the longest name."""
-    from stridewise.runtime.peak import measure_flops
-
     peak = measure_flops(options.threads)
     print(
         f"{cpu_name()}, {options.threads} threads, {settings.target_name() or 'native'} target, "

@@ -46,6 +46,7 @@ class Model:
         self._roles = tuple(f"input {quoted(name)}" for name in self._names)
         self._shaping = tuple(passes.shaping_inputs(imported.graph))
         dynamic = any(isinstance(size, str) for port in self.inputs for size in port.shape)
+        self._is_fixed = not dynamic and not self._shaping
         self._compiler = compiler or Compiler(
             precision=options.precision,
             winograd=options.winograd,
@@ -56,7 +57,7 @@ class Model:
         self._prepare = functools.lru_cache(PROGRAMS_KEPT)(
             functools.partial(prepare, imported, self._compiler)
         )
-        if not dynamic and not self._shaping:
+        if self._is_fixed:
             self._prepare_declared()  # so that the wait and any refusal come now
 
     @property
@@ -162,11 +163,13 @@ class Model:
             signature[index] += (arrays[index].tobytes(),)
         return self._prepare(wanted, lends, *signature)
 
-    def _prepare_declared(self) -> Prepared:
-        if self._shaping or any(isinstance(n, str) for port in self.inputs for n in port.shape):
+    def _prepare_declared(
+        self, wanted: tuple[int, ...] | None = None, lends: bool = False
+    ) -> Prepared:
+        if not self._is_fixed:
             raise InputError("This model has free sizes. Pass inputs, which settle them.")
         signature = ((numpy_dtype(port.dtype), port.shape, None) for port in self.inputs)
-        return self._prepare(None, False, *signature)
+        return self._prepare(wanted, lends, *signature)
 
     def _execute(
         self,
@@ -197,6 +200,12 @@ class Model:
 def imported_of(model: Model) -> Imported:
     """A model's graph and ports, for the parts of this package that build on it."""
     return model._imported
+
+
+def prepare_lending(model: Model) -> None:
+    """If its sizes are fixed, compile now what `lent_output` will run."""
+    if model._is_fixed:
+        model._prepare_declared((0,), lends=True)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Object code: it calls nothing outside itself, on any target, and a damaged copy is never run."""
 
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -119,6 +120,15 @@ def test_no_random_graph_needs_a_library(isa, monkeypatch):
 def test_what_this_process_has_loaded_needs_no_library():
     check(Softmax(0), noise(5))
     assert_self_contained(jit.loaded_routines()[-20:])
+
+
+def test_arm_code_leaves_x18_to_the_system(monkeypatch):
+    (neon,) = (isa for isa in INSTRUCTION_SETS if isa.architecture == "aarch64")
+    graph = build(Conv((1, 1), (1, 1), (1, 1), (1, 1)), [noise(1, 3, 19, 23), noise(20, 3, 3, 3)])
+    code = "".join(map(jit.assembly, routines_for([graph], neon, monkeypatch)))
+    used = set(map(int, re.findall(r"\b[xw](\d+)\b", code)))
+    assert {17, 19, 28} <= used  # so it would have been taken
+    assert 18 not in used
 
 
 def test_a_damaged_object_is_rebuilt(tmp_path):

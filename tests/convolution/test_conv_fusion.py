@@ -94,6 +94,24 @@ def test_a_large_u_net_holds_two_of_its_largest_tensors(upsampling, skip_first, 
     assert tensors_held() < 2.5
 
 
+def test_the_halves_of_a_weight_are_the_same_values_for_every_shape(monkeypatch):
+    def block(b, skip, low):
+        up = b.add(Resize((2, 3), skip.shape[2:], mode="nearest"), low)
+        return conv(b, b.add(Concat(1), up, skip), 8, 3)
+
+    monkeypatch.setattr(canonical, "LARGE_SKIP_BYTES", 0)
+    graph = build(block, [noise(1, 5, 8, 8), noise(1, 7, 4, 4)])
+    first, second = (
+        [
+            node.inputs[1]
+            for node in canonical.canonicalize(graph).nodes
+            if isinstance(node.op, Conv)
+        ]
+        for _ in range(2)
+    )
+    assert len(first) == 2 and first == second
+
+
 def test_a_pre_activation_block_only_convolves():
     def block(b, x):
         y = x = conv(b, x, 24, 3)

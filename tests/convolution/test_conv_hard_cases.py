@@ -32,12 +32,16 @@ def test_awkward_geometry(text, order):
     "shape", ["2x32x24x40", pytest.param("8x32x256x512", marks=pytest.mark.long)]
 )
 def test_dilated_depthwise_keeps_channels_last(shape):
-    assert kernels_of(check_conv(f"{shape} g32 k5 p4 d2")) == ["depthwise"]
+    assert kernels_of(check_conv(f"{shape} g32 k5 p4 d2", output_order="own")) == ["depthwise"]
 
 
 def test_one_channel_with_channels_last_weights():
-    x, weight = small_integers(1, 1, 100, 100), channels_last(small_integers(64, 1, 3, 3))
-    check(Conv((1, 1), (1, 1), (0, 0), (0, 0)), x, weight, tolerance=0)
+    conv, x = torch.nn.Conv2d(1, 64, 3).eval(), torch.randn(1, 1, 100, 100)
+    plain = sw.compile(conv, x)(x)
+    conv.weight.data = conv.weight.data.as_strided((64, 1, 3, 3), (9, 1, 3, 1))
+    y = sw.compile(conv, x)(x)
+    assert torch.equal(y, plain) and y.stride() == plain.stride()
+    torch.testing.assert_close(y, conv(x))
 
 
 @pytest.mark.parametrize("size", [7, 8])
@@ -83,6 +87,24 @@ def test_past_two_to_the_31_elements():
     mixing = small_integers(2, 32, 1, 1, 1)
     z = sw.ops.conv3d(y, mixing)
     np.testing.assert_array_equal(z[0, :, -1, -1], mixing.reshape(2, 32) @ y[0, :, -1, -1])
+
+
+@pytest.mark.long
+def test_past_two_to_the_31_elements_in_channels_last():
+    """In float16, through a convolution, a pool and a norm."""
+    line = small_integers(1, 1, 514, 1, 256).astype(np.float16)
+    x = channels_last(np.broadcast_to(line, (1, 2, 514, 514, 256)))
+    weight = small_integers(32, 2, 1, 1, 1).astype(np.float16)
+    y = sw.ops.conv3d(x, weight)
+    last = weight.sum((1, 2, 3, 4))[:, None] * line[0, 0, -1, 0]
+    assert y.size > 2**31 and y.strides[1] == y.itemsize
+    np.testing.assert_array_equal(y[0, :, -1, -1], last)
+    pooled = sw.ops.max_pool3d(y, (1, 2, 2))
+    np.testing.assert_array_equal(pooled[0, :, -1, -1], last.reshape(32, -1, 2).max(-1))
+    del pooled
+    whole = weight.sum((1, 2, 3, 4))[:, None].astype(float) * line.ravel()
+    expected = (last - whole.mean(1)[:, None]) / np.sqrt(whole.var(1) + 1e-5)[:, None]
+    np.testing.assert_allclose(sw.ops.instance_norm(y)[0, :, -1, -1], expected, atol=3e-3)
 
 
 def test_denormal_weights_count_as_zero_and_the_caller_keeps_its_denormals():

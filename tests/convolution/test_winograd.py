@@ -6,6 +6,8 @@ import pytest
 from conv_cases import check_conv
 
 from benchmarks.tiles import preferring
+from harness import channels_last, check, noise
+from stridewise.graph import Conv
 from stridewise.kernels.transforms import Scheme, matrices
 from stridewise.lowering.convolution import winograd
 
@@ -88,6 +90,13 @@ def test_bfloat16_tiles_are_small(form, target):
     with preferring("F(4,3)F(4,3)F(4,3)"):
         program = check_conv("1x21x6x7x8 o24 k3 p1", target=target, precision="bfloat16")
     assert "bfloat16" not in program.calls[0].detail
+
+
+@pytest.mark.parametrize("family", ["F(2,3)F(2,3)F(2,3)", "F(4,3)F(4,3)F(4,3)", "direct"])
+def test_the_rounding_to_bfloat16_stays_in_bounds(family):
+    op, x = Conv(*[(1, 1, 1)] * 4), channels_last(noise(1, 32, 8, 8, 8))
+    with preferring(family):
+        check(op, x, noise(24, 32, 3, 3, 3), precision="bfloat16", tolerance=1e-2)
 
 
 def test_it_is_chosen_explained_and_can_be_refused():

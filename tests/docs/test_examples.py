@@ -6,7 +6,6 @@ A page's stage makes tiny versions of the files, and gives the variables, that i
 import re
 import shlex
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,8 +21,9 @@ from torch import nn
 import stridewise as sw
 from benchmarks import exports, nnunet_folders
 from harness import noise
-from stridewise import cli, codegen
-from stridewise.kernels import tasks
+from stridewise import cli
+from stridewise.lowering.launch import split_work
+from stridewise.volumes.launching import Launcher
 
 SMALLER = {"20_000_000": "2_000"}
 
@@ -63,9 +63,12 @@ def command_line(names):
 
 @contextmanager
 def architecture(names):
-    names |= vars(codegen) | vars(tasks) | {"dataclass": dataclass, "__name__": __name__}
+    names["__name__"] = __name__
     yield
-    assert names["Double"](24).channels == 24
+    x, y = noise(9, 21), np.zeros((9, 21), np.float32)
+    splits, tasks = split_work((4, len(x)))
+    Launcher(2).run(names["Double"](21), tasks, x.size, x=x, y=y, splits=splits)
+    np.testing.assert_array_equal(y, 2 * x)
 
 
 @contextmanager
@@ -119,13 +122,12 @@ def whole_scans(names):
     sw.compile(nn.Conv3d(1, 3, 1), torch.zeros(1, 1, 64, 64, 64)).save("brain.safetensors")
     write_scan("t1.nii.gz")
     write_scan("scans/a.nii")
-    np.save("volume.npy", noise(1, 70, 20, 20))
     options = {"n_workers": 1, "processes": False, "dashboard_address": None}
     with distributed.LocalCluster(host="127.0.0.1", protocol="tcp", **options) as cluster:
         names["scheduler_address"] = cluster.scheduler_address
         yield
     exist("labels.nii.gz", "labels.png", "labels/a.nii")
-    assert names["labels"].shape == (70, 20, 20)
+    assert names["labels"].shape == (20, 18, 16)
 
 
 STAGES = {

@@ -2,12 +2,14 @@
 
 import signal
 
+import numpy as np
 import pytest
 from onnx_models import WIDE, assert_close, conv_model, conv_reference
 from processes import on_linux, python
 
 import stridewise as sw
 from harness import noise
+from stridewise import cache
 
 pytestmark = [on_linux, pytest.mark.usefixtures("own_cache")]
 
@@ -60,6 +62,31 @@ def test_a_cache_write_leaves_a_usable_cache(is_killed, wide_file):
         x = noise(*{X.shape})
         assert_close(stridewise.compile(sys.argv[2])(x), conv_reference(x, {WIDE}))
     """
+    sw.compile(conv_model())
+    earlier = {entry.path: entry.path.read_bytes() for entry in cache.entries()}
+    cache.store("graph", "an entry", b"that was there before")
     warned = run_limited(script, is_killed, wide_file).stderr
     assert warned.count("cannot write to its cache") == (not is_killed)
     assert_close(sw.compile(wide_file)(X), conv_reference(X, WIDE))
+    assert cache.load("graph", "an entry") == b"that was there before"
+    assert {path: path.read_bytes() for path in earlier} == earlier
+
+
+@FATES
+@pytest.mark.parametrize("name", ["y.npy", "y.npz"])
+def test_the_command_leaves_the_old_result(is_killed, name, wide_file, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    (tmp_path / name).write_bytes(b"an earlier result")
+    script = """
+        from stridewise import cli
+
+        stridewise.compile(sys.argv[2])
+        limit_files()
+        try:
+            cli.main(["run", sys.argv[2], sys.argv[3], "-o", sys.argv[4]])
+        except SystemExit as stop:
+            print(stop.code)
+    """
+    finished = run_limited(script, is_killed, wide_file, tmp_path / "x.npy", tmp_path / name)
+    assert (tmp_path / name).read_bytes() == b"an earlier result"
+    assert is_killed or ("cannot write" in finished.stderr and finished.stdout == "1\n")

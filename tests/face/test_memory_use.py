@@ -29,7 +29,8 @@ def figures(script, tmp_path):
 def test_a_thousand_shapes(tmp_path):
     script = """
         model = stridewise.compile(two_layers())
-        shapes = [(1, 5, 68 - h, 68 - w) for h in range(32) for w in range(32)]
+        shapes = [(1, 5, 37 + h, 37 + w) for h in range(32) for w in range(32)]
+        shapes = shapes[::31] + shapes  # every size class is met early, and the arena grows
         for number, shape in enumerate(shapes):
             model(numpy.ones(shape, "float32"))
             if number in (100, 1000):
@@ -71,7 +72,6 @@ def test_a_limit_on_memory_is_a_clear_error_and_the_model_goes_on(tmp_path):
         deep = stridewise.compile(two_layers())
         wide = stridewise.compile(conv_model("n, 5, h, w", 64))
         expected = deep(small), wide(small)
-        deep.explain(large), wide.explain(large)
         room = mebibytes("VmSize") + 300 << 20
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
         for model, y, cause in zip((deep, wide), expected, ("Working memory", "An output")):

@@ -44,6 +44,13 @@ def test_up_and_down_in_either_layout(mode, order, target):
         assert len(check_interpolate(mode, x, sizes, target=target, output_order=order).calls) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("order", LAYOUTS)
+def test_half_floats(dtype, order):
+    x = laid_out(noise(1, 21, 7, 9, dtype=dtype), order)
+    check(Resize((2, 3), (12, 20), mode="linear"), x, output_order=order)
+
+
 def test_channels_last_logits_go_straight_to_planes(target):
     x = channels_last(noise(1, 21, 8, 9))
     assert kernels_of(check_interpolate("bilinear", x, (40, 45), target=target)) == [
@@ -80,7 +87,7 @@ def test_every_coordinate_rule(coordinates, order):
     ("shape", "axes", "sizes"),
     [((2, 5, 6, 3), (1, 2), (9, 13)), ((7, 20), (0, 1), (3, 45)), ((9,), (0,), (20,))],
 )
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_axes_that_are_not_spatial(shape, axes, sizes, dtype):
     check(Resize(axes, sizes, mode="linear"), noise(*shape, dtype=dtype)[::-1])
 

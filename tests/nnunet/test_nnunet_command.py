@@ -1,9 +1,11 @@
+import argparse
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import SimpleITK
+import torch
 from distributed import LocalCluster
 from nnunet_tools import (
     assert_same_labels,
@@ -59,6 +61,15 @@ def test_a_folder_of_cases_with_two_modalities(segment):
     Path("in/c_0001.nii.gz").unlink()
     assert "Skipping 1 of 2" in segment("model in out --folds 3 --no-mirror --resume")
     assert_same_labels(read_scan("out/b.nii.gz"), labels)
+
+
+def test_a_checkpoint_with_objects_runs_only_with_trust(segment):
+    path = tiny_results(Path("model")) / "fold_0" / "checkpoint_final.pth"
+    torch.save(torch.load(path, weights_only=False) | {"extra": argparse.Namespace()}, path)
+    write_scan(Path("in/a_0000.nii.gz"), scan()[0])
+    assert "--trust" in segment("model in out --no-mirror", status=1)
+    segment("model in out --no-mirror --trust")
+    assert read_scan("out/a.nii.gz").shape == scan().shape[1:]
 
 
 def test_a_cascade(segment):

@@ -24,6 +24,7 @@ from benchmarks.nnunet_folders import accumulating_in_float32, opened
 from harness import assert_close, noise
 from stridewise.nnunet import Predictor
 from stridewise.nnunet.sliding import Logits
+from stridewise.volumes import sweeping
 
 PLAIN = {"use_mirroring": False}
 
@@ -89,8 +90,18 @@ def test_a_cascade(tmp_path):
 )
 def test_labels_come_without_the_whole_logits(results, predictor, shape, spacing, monkeypatch):
     monkeypatch.delattr(Logits, "whole")
+    monkeypatch.setattr(sweeping, "PIECE_BYTES", 8000)
+    shares, pieces = [], Logits.pieces
+
+    def noting(logits):
+        for piece in pieces(logits):
+            shares.append(piece.values[0].size / logits.data[0].size)
+            yield piece
+
+    monkeypatch.setattr(Logits, "pieces", noting)
     labels = predictor.predict_single_npy_array(scan(shape), {"spacing": spacing})
     assert_same_labels(labels, stock_prediction(results, scan(shape), spacing, **PLAIN)[0])
+    assert sum(shares) == pytest.approx(1) and max(shares) < 0.2
 
 
 def test_a_resampler_that_we_lack(tmp_path):

@@ -13,16 +13,20 @@ import numpy as np
 import pytest
 
 from harness import build, channels_last, noise, run_graph
+from random_graphs import random_graph
 from stridewise import Cancel, Cancelled
 from stridewise.codegen import Kernel, default_target, system
-from stridewise.graph import Conv, Elementwise, GroupNorm, LayerNorm, Reduce
+from stridewise.graph import Conv, ConvTranspose, Elementwise, GroupNorm, LayerNorm, Reduce
+from stridewise.lowering import costs
 from stridewise.lowering.launch import Launch, PlannedCall
 from stridewise.lowering.link import link
 from stridewise.lowering.views import Buffer, View
 from stridewise.runtime import Executor
+from stridewise.runtime import executor as executor_module
 from stridewise.runtime.program import FIRST_ARRAY_BASE
 
 THREAD_COUNTS = [1, 2, 3, 7, 64]
+TICKET_CYCLES = 10_000
 ENDLESS = 1 << 38
 """Tasks that would take hours."""
 
@@ -48,7 +52,10 @@ class Tickets:
             "cells": View(Buffer(FIRST_ARRAY_BASE + 1), "int64", self.cells.shape, (2, 1)),
         }
         calls = [
-            PlannedCall("ticket", [Launch(Ticket(), {**views, "first": first}, tasks, 1e4 * tasks)])
+            PlannedCall(
+                "ticket",
+                [Launch(Ticket(), {**views, "first": first}, tasks, TICKET_CYCLES * tasks)],
+            )
             for first, tasks in zip(self.firsts, tasks_by_call, strict=False)
         ]
         self.program = link(calls, default_target())
@@ -127,6 +134,17 @@ def test_ctrl_c(threads):
     check_tickets(executor)
 
 
+def test_ctrl_c_is_looked_for_after_a_bounded_amount_of_work(monkeypatch):
+    """It goes by the estimate in cycles, of which a slow core does 200 million in 200 ms."""
+    tickets, work, counts = Tickets([100_000]), executor_module._Run.work, [0]
+    monkeypatch.setattr(
+        executor_module._Run, "work", lambda *a: (work(*a), counts.append(int(tickets.finished[0])))
+    )
+    tickets.run(Executor(1))
+    assert counts[-1] == 100_000
+    assert np.diff(counts).max() * TICKET_CYCLES + costs.LONGEST_TASK_CYCLES < 200e6
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_in_the_middle_of_a_run_has_working_threads():
     executor, tickets, token = Executor(3), Tickets([ENDLESS]), Cancel()
@@ -174,6 +192,27 @@ def test_the_thread_count_changes_no_bit():
         return x, b.add(Reduce("sum", (0, 2, 3)), x), b.add(Reduce("mean", (0, 1, 2, 3)), x)
 
     x = channels_last(noise(2, 24, 90, 101))
-    graph = build(net, [x])
-    runs = [run_graph(graph, [x], threads=threads)[0] for threads in THREAD_COUNTS]
+    assert_the_same_bits(build(net, [x]), [x])
+
+
+def test_nor_in_a_3d_net_with_depthwise_and_transposed_layers():
+    def net(b, x):
+        ones, twos, zeros = (1, 1, 1), (2, 2, 2), (0, 0, 0)
+        x = b.add(Conv(ones, ones, ones, ones), x, b.constant(noise(24, 1, 3, 3, 3)))
+        x = b.add(Conv(ones, ones, zeros, zeros), x, b.constant(noise(96, 24, 1, 1, 1)))
+        x = b.add(Conv(twos, ones, ones, ones, 96), x, b.constant(noise(96, 1, 3, 3, 3)))
+        x = b.add(ConvTranspose(twos, ones, zeros, zeros), x, b.constant(noise(96, 21, 2, 2, 2)))
+        return b.add(GroupNorm(0, 1e-5), x, b.constant(noise(21)), b.constant(noise(21, seed=1)))
+
+    x = noise(1, 1, 24, 40, 40)
+    assert_the_same_bits(build(net, [x]), [x])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_in_a_random_graph(seed):
+    assert_the_same_bits(*random_graph(seed))
+
+
+def assert_the_same_bits(graph, arrays):
+    runs = [run_graph(graph, arrays, threads=threads)[0] for threads in THREAD_COUNTS]
     assert len({b"".join(output.tobytes() for output in outputs) for outputs in runs}) == 1

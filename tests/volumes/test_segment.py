@@ -185,8 +185,8 @@ def cell_bytes(monkeypatch):
     """A list that grows by the bytes in all living cells, whenever there is a new one."""
     living, totals, allocate = [], [], pages.allocate
 
-    def noting(size, purpose):
-        memory = allocate(size, purpose)
+    def noting(size, purpose, **options):
+        memory = allocate(size, purpose, **options)
         if "Blending" in purpose:
             living.append((weakref.ref(memory.base), size))
             totals.append(sum(size for owner, size in living if owner() is not None))

@@ -10,6 +10,7 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
+from stridewise.formats.files import replacing
 
 
 def read_inputs(arguments: Sequence[str]) -> tuple[list[Array], dict[str, Array]]:
@@ -40,10 +41,11 @@ def check_destination(path: Path, output_count: int) -> None:
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
         (array,) = outputs.values()
-        np.save(path, _portable(array))
+        with replacing(path) as file:
+            np.save(file, _portable(array))
         return
     # `np.savez` would take an output called "file" for its own argument, and keep any slashes.
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             flat_name = name.replace("/", "_").replace("\\", "_")
             with archive.open(f"{flat_name}.npy", "w", force_zip64=True) as member:

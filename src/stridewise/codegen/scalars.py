@@ -114,12 +114,6 @@ def is_constant(number: Int, value: int) -> bool:
     return not isinstance(number, Index) and number == value
 
 
-def equal(left: Int, right: Int) -> Bool:
-    if isinstance(left, Index):
-        return left._compare("eq", right)
-    return right._compare("eq", left) if isinstance(right, Index) else left == right
-
-
 def within(position: Int, size: Int) -> Bool:
     """Whether 0 <= position < size, in one comparison."""
     if isinstance(position, Index):

@@ -1,13 +1,15 @@
-"""Opening a model's file, and telling from its content what kind it is."""
+"""Opening a model's file, telling from its content what kind it is, and replacing a file."""
 
 import mmap
 import os
+import secrets
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
-from stridewise.errors import ModelError
+from stridewise.errors import InputError, ModelError, ResourceError
 from stridewise.graph.rules import quoted, require
 from stridewise.mapping import map_file
 
@@ -42,6 +44,26 @@ def mapped(path: str | os.PathLike[str]) -> mmap.mmap:
             return map_file(file)
     except OSError as error:
         raise ModelError(str(error.strerror)) from None
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A hidden file to write, which takes the place of `path` in one step if all goes well."""
+    target = Path(path)
+    draft = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        is_mistake = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+        message = f"cannot write {quoted(target)}: {error.strerror or error}"
+        raise (InputError if is_mistake else ResourceError)(message) from None
+    finally:
+        if draft.exists():
+            draft.unlink()
 
 
 def refuse_non_models(start: bytes) -> None:

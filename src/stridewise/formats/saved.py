@@ -6,22 +6,20 @@ from the file, and rebuilds the graph through the same checks as any other model
 
 import json
 import os
-import secrets
 from dataclasses import asdict
 from functools import cache
-from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from stridewise import graph as ir
 from stridewise.dtypes import Array
-from stridewise.errors import InputError, ModelError, ResourceError
+from stridewise.errors import ModelError
 from stridewise.formats import tensor_file
-from stridewise.formats.files import blaming, mapped
+from stridewise.formats.files import blaming, mapped, replacing
 from stridewise.formats.imported import Imported, Port, nest
 from stridewise.graph import FREE, Builder, Operator, Value
-from stridewise.graph.rules import quoted, require
+from stridewise.graph.rules import require
 
 VERSION = 1
 METADATA_KEY = "stridewise"
@@ -33,22 +31,10 @@ OPERATORS: dict[str, type[Operator]] = {
 
 
 def write(imported: Imported, path: str | os.PathLike[str]) -> None:
-    """Replaces the file in one step, so that a save that fails leaves the old one whole."""
-    content, target = to_bytes(imported), Path(path)
-    draft = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-        raise InputError(f"cannot write {quoted(target)}: {error.strerror}") from None
-    except OSError as error:
-        raise ResourceError(f"cannot write {quoted(target)}: {error.strerror}") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+    """A save that fails leaves the old file whole."""
+    content = to_bytes(imported)
+    with replacing(path) as file:
+        file.write(content)
 
 
 def read(path: str | os.PathLike[str]) -> Imported:

@@ -1,7 +1,5 @@
 """A model's constants, and the packed forms of its weights, kept from one program to the next."""
 
-import contextlib
-import mmap
 import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -13,6 +11,7 @@ from stridewise.dtypes import ITEM_BYTES, Array
 from stridewise.graph import Value
 from stridewise.lowering.launch import Launch
 from stridewise.lowering.views import Buffer, View
+from stridewise.mapping import drop_pages
 from stridewise.runtime import pages
 from stridewise.runtime.program import ABSOLUTE_BASE
 
@@ -43,7 +42,6 @@ class Constants:
         self._run, self._persist = run, persist
         self._views = weakref.WeakKeyDictionary[Value, View]()
         self._packed = weakref.WeakKeyDictionary[Buffer, dict[Hashable, Buffer]]()
-        self._maps = weakref.WeakKeyDictionary[Buffer, mmap.mmap]()
 
     def view(self, value: Value) -> View:
         if value not in self._views:
@@ -64,9 +62,8 @@ class Constants:
 
     def release(self) -> None:
         """Take the weights that the cache holds out of RAM. They page back in when read."""
-        for mapped in list(self._maps.values()):
-            with contextlib.suppress(AttributeError, OSError):  # not every system has the advice
-                mapped.madvise(mmap.MADV_DONTNEED)
+        all_forms = list(self._packed.values())
+        drop_pages(buffer.data for forms in all_forms for buffer in list(forms.values()))
 
     def _pack(self, order: PackingOrder) -> Array:
         data = pages.allocate(order.size, "A layer's packed weights")
@@ -82,10 +79,7 @@ class Constants:
             stored = cache.load("weights", key)
             if stored is None:
                 return _buffer_of(data)
-        buffer = _buffer_of(np.frombuffer(stored, np.uint8))
-        if isinstance(stored.obj, mmap.mmap):
-            self._maps[buffer] = stored.obj
-        return buffer
+        return _buffer_of(np.frombuffer(stored, np.uint8))
 
 
 def _digest(weights: View, key: Hashable) -> str:

@@ -93,6 +93,7 @@ def read_out_pieces(
                     "The network gave a NaN or an infinity, from which no label follows. "
                     "Check the checkpoint's weights, and the scan's intensities."
                 )
+        del block  # before the next one takes up room
 
 
 def _interpolated(image: Array, shape: Sequence[int], rule: Rule, launcher: Launcher) -> Array:

@@ -1,5 +1,6 @@
 """Rewriting a graph of known sizes into the forms that lowering does best."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
@@ -29,8 +30,15 @@ FEW_CHANNELS = 8
 LARGE_SKIP_BYTES = 64 << 20
 """Below this, the memory that `convolve_skip_first` saves is not worth another call."""
 
-_phased: WeakKeyDictionary[Value, dict[int, Value]] = WeakKeyDictionary()
-"""Rearranged constants by stride, so that each is one value, packed once, for all input shapes."""
+_derived: WeakKeyDictionary[Value, dict[Hashable, Value]] = WeakKeyDictionary()
+
+
+def _once(term: Value, recipe: Hashable, make: Callable[[], Value]) -> Value:
+    """What is made of a constant is one value, and so packed once, for all input shapes."""
+    known = {} if term.data is None else _derived.setdefault(term, {})
+    if recipe not in known:
+        known[recipe] = make()
+    return known[recipe]
 
 
 def nest_concatenations(graph: Graph) -> Graph:
@@ -73,11 +81,9 @@ def widen_transposed_conv(node: Node, editor: Editor) -> Value | None:
     if channels >= FEW_CHANNELS or stride == 1:
         return None
     x, *terms = node.inputs
-    for i, term in enumerate(terms):
-        known = {} if term.data is None else _phased.setdefault(term, {})
-        if stride not in known:
-            known[stride] = _phases_in_channels(term, stride, editor)
-        terms[i] = known[stride]
+    terms = [
+        _once(term, stride, partial(_phases_in_channels, term, stride, editor)) for term in terms
+    ]
     first, skipped = divmod(op.pads_begin[-1], stride)
     steps = -(-(skipped + width) // stride)
     full = x.shape[-1] + terms[0].shape[-1] - 1
@@ -116,9 +122,13 @@ def convolve_skip_first(node: Node, editor: Editor) -> Value | None:
         is_large = 4 * prod(skip.shape) >= LARGE_SKIP_BYTES
         if is_large and isinstance(upsampling, ConvTranspose | Resize):
             add = partial(editor.add, layer=node.layers)
-            first = add(conv, skip, add(skip_half, weight), *bias)
+            weights = [
+                _once(weight, half, partial(add, half, weight))
+                for half in (skip_half, upsampled_half)
+            ]
+            first = add(conv, skip, weights[0], *bias)
             later = editor.add(upsampling, *sources, layer=editor.producers[upsampled].layers)
-            return add(Elementwise("add"), add(conv, later, add(upsampled_half, weight)), first)
+            return add(Elementwise("add"), add(conv, later, weights[1]), first)
     return None
 
 

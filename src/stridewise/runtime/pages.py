@@ -16,8 +16,11 @@ HUGE_PAGE = 2 << 20
 Bytes = NDArray[np.uint8]
 
 
-def allocate(size: int, purpose: str) -> Bytes:
-    """`size` bytes, on huge pages if they are many and the system has them."""
+def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
+    """`size` bytes, on huge pages if they are many and the system has them.
+
+    If it is `tight`, it asks for no huge page that it would not fill.
+    """
     alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
     length = max(1, -(-size // alignment) * alignment + alignment - 1)
     try:
@@ -29,11 +32,12 @@ def allocate(size: int, purpose: str) -> Bytes:
         raise ResourceError(
             f"{purpose} needs {size:,} bytes, which the system refused. Use a smaller input."
         ) from error
-    if alignment > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # only a hint
-            pages.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(pages, np.uint8)
     skipped = -whole.ctypes.data % alignment
+    if alignment > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
+        advised = skipped + size - size % HUGE_PAGE if tight else length
+        with contextlib.suppress(OSError):  # only a hint
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
     return whole[skipped : skipped + size]
 
 

@@ -68,6 +68,7 @@ class Blender:
                 cells=cells,
                 first_channel=first_channel,
             )
+            del values  # before the next term takes up room
         following = [
             starts[number + 1] if number + 1 < len(starts) else size
             for starts, number, size in zip(windows.starts, numbers, windows.shape, strict=True)
@@ -81,7 +82,7 @@ class Blender:
     def _entry(self, cell: Box, window: Box) -> list[int]:
         if cell not in self._cells:
             shape = (self._channels + 1, *boxes.shape_of(cell))
-            memory = pages.allocate(4 * int(np.prod(shape)), "Blending the windows")
+            memory = pages.allocate(4 * int(np.prod(shape)), "Blending the windows", tight=True)
             self._cells[cell] = memory.view(np.float32).reshape(shape)
         sums, corner = self._cells[cell], [span.start for span in window]
         shifts = (start - span.start for start, span in zip(corner, cell, strict=True))

@@ -21,5 +21,6 @@ def imported(module: str) -> Any:
     except ImportError as error:
         extra = _EXTRAS[module.partition(".")[0]]
         raise UnsupportedError(
-            f'This needs {module}. Install it with pip install "stridewise[{extra}]".'
+            f"This needs {module}. Install Stridewise's extra {extra}, "
+            f'as with pip install ".[{extra}]" in its clone.'
         ) from error

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.cancel import Cancel
 from stridewise.dtypes import FLOATS, Array, numpy_dtype
 from stridewise.errors import InputError
-from stridewise.model import Model, imported_of, lent_output, sibling
+from stridewise.model import Model, imported_of, lent_output, prepare_lending, sibling
 from stridewise.passes import specialize
 from stridewise.runtime import Executor
 from stridewise.signature import Operand, check, spelled
@@ -58,6 +58,8 @@ class Ensemble:
         ]
         self.terms = len(self._flips) * len(self.models)
         self._runners = self.models if self.head is None else tuple(map(body_of, self.models))
+        for model in self._runners:
+            prepare_lending(model)
 
     def predict(self, window: Array, cancel: Cancel | None) -> Iterator[Term]:
         first_channel = 0
@@ -66,8 +68,8 @@ class Ensemble:
             for axes in self._flips:
                 x = np.ascontiguousarray(np.flip(window, axes), dtype).reshape(1, *self.shape)
                 with lent_output(model, x, cancel) as y:
-                    values = np.asarray(y, np.float32).reshape(-1, *window.shape[1:])
-                    yield Term(np.flip(values, axes), first_channel)
+                    values = np.flip(y.reshape(-1, *window.shape[1:]), axes)
+                    yield Term(values.astype(np.float32, copy=False), first_channel)
             if self.head is not None:  # folds' features lie side by side
                 first_channel += len(values)
 

@@ -27,6 +27,7 @@ def with_seams(
         )
         block = np.empty((*values.shape[: -len(box)], *boxes.shape_of(grown)), values.dtype)
         block[boxes.index(box, grown)] = values
+        del values  # a cluster's blocks are large
         corner = [span.start for span in box]
         for axis in axes:
             if corner[axis] > 0:
@@ -36,6 +37,7 @@ def with_seams(
                 following = (axis, *corner[:axis], stop, *corner[axis + 1 :])
                 faces[following] = _plane(block, grown, axis, -1).copy()
         yield Piece(grown, block)
+        del block
 
 
 def _plane(block: Array, box: boxes.Box, axis: int, number: int) -> Array:

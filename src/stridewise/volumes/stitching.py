@@ -15,7 +15,7 @@ from stridewise.volumes.windows import AXES, Windows
 
 
 class Stitcher:
-    """For windows that lie inside their volume. `result` is complete after the last of them."""
+    """`result` is complete after the last window."""
 
     def __init__(self, windows: Windows, readout: Readout, launcher: Launcher) -> None:
         self._readout, self._launcher = readout, launcher

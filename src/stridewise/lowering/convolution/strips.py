@@ -81,13 +81,13 @@ def _cycles_in_strips(
     footprint = passed + weights
     if footprint > target.l2_bytes // 2:  # then it competes with the other cores' strips
         footprint *= 2 * max(target.cores, 2)
-    work = sum(map(functools.partial(_box_cycles, target), problems, plans, boxes))
+    work = sum(map(_box_cycles, problems, plans, boxes))
     work += _traffic(target, passed + weights / 2, footprint) + STRIP_CYCLES * len(problems)
     calls_saved = len(problems) * max(target.cores, 2) * costs.CALL_CYCLES
     return costs.with_imbalance(target, work * strips, strips) - calls_saved
 
 
-def _box_cycles(target: Target, problem: Problem, plan: Plan, box: Box) -> float:
+def _box_cycles(problem: Problem, plan: Plan, box: Box) -> float:
     """A layer's share of its whole cost, and the reading of a halo that others read too."""
     geometry = problem.geometry
     outputs = math.prod(
