@@ -33,4 +33,8 @@ fi
 
 [[ $# -gt 0 ]] || set -- tests/runtime tests/codegen tests/kernels tests/convolution
 export QEMU_LD_PREFIX="$root" QEMU_CPU=neoverse-n1 PYTHONPATH="$PWD/src:$root/site"
-exec qemu-aarch64 "$root/usr/bin/python3" -m pytest "$@"
+# Tests that start Python again must go through QEMU too.
+export PYTHONEXECUTABLE="$root/usr/bin/emulated-python"
+printf '#!/bin/sh\nexec qemu-aarch64 "$QEMU_LD_PREFIX/usr/bin/python3" "$@"\n' > "$PYTHONEXECUTABLE"
+chmod +x "$PYTHONEXECUTABLE"
+exec "$PYTHONEXECUTABLE" -m pytest "$@"

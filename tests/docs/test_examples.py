@@ -148,7 +148,7 @@ STAGES = {
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"np": np, "sw": sw, "torch": torch}
+    names = {}
     with STAGES[page.name](names):
         for language, code in examples(page):
             if language == "python":
