@@ -60,8 +60,8 @@ class Guarded:
 
 
 class PoisoningExecutor(Executor):
-    def _take_arena(self, program):
-        arena = super()._take_arena(program)
+    def _take_arena(self, size):
+        arena = super()._take_arena(size)
         arena.memory[:] = POISON
         return arena
 

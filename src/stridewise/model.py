@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stridewise import passes
-from stridewise.arrays import is_tensor, to_numpy, to_torch
+from stridewise.arrays import address_of, is_tensor, to_numpy, to_torch
 from stridewise.cancel import Cancel
 from stridewise.dtypes import Array, numpy_dtype
 from stridewise.errors import Cancelled, InputError
@@ -179,7 +179,7 @@ class Model:
     ) -> list[Any]:
         arrays = self._arrays(given)
         program, blanks = self._prepare_for(arrays, wanted)
-        addresses, results = [x.ctypes.data for x in arrays], []
+        addresses, results = list(map(address_of, arrays)), []
         for blank in blanks:
             result, address = blank.allocate()
             results.append(result)

@@ -17,6 +17,7 @@ from stridewise.codegen import (
     Variable,
     Vector,
     ceil_div,
+    is_constant,
     maximum,
     minimum,
     within,
@@ -144,12 +145,11 @@ class _Task(ABC):
     def run(self) -> None:
         channels = (self._out_channel(each) for each in (self.first_vector, self.stop_vector))
         self.sink.begin(self.sample, self.part, *channels)
-        has_work = (self.outputs[1] > 0) & (self.outputs[2] > 0)
-        with self.k.when(has_work), self.k.range(self.outputs[0]) as d:
-            self._run_plane(d)
+        with self.k.when((self.outputs[1] > 0) & (self.outputs[2] > 0)):
+            self._walk()
 
     @abstractmethod
-    def _run_plane(self, d: Int) -> None: ...
+    def _walk(self) -> None: ...
 
     def _out_channel(self, vector: Int) -> Int:
         return minimum(vector * self.together, self.kernel.groups) * self.kernel.group_outputs
@@ -211,10 +211,10 @@ class _Task(ABC):
 
 
 class _StagedTask(_Task):
-    def _run_plane(self, d: Int) -> None:
+    def _walk(self) -> None:
         k, kernel, depth = self.k, self.kernel, self.axes[0]
-        first_new = minimum(d, 1) * depth.staged(d)
-        with k.range(self.first_vector, self.stop_vector) as vector:
+        with k.range(self.outputs[0]) as d, k.range(self.first_vector, self.stop_vector) as vector:
+            first_new = minimum(d, 1) * depth.staged(d)
             ring = k.scratch + (vector - self.first_vector) * (kernel.ring_vectors * k.lanes)
             with k.range(first_new, depth.staged(d + 1)) as plane, k.when(self._has(0, plane)):
                 self._stage(vector, plane, self._plane(ring, plane))
@@ -257,35 +257,51 @@ class _StagedTask(_Task):
 class _InPlaceTask(_Task):
     """It takes all its vectors of a run before the next run, and so reads memory in order."""
 
-    def _run_plane(self, d: Int) -> None:
-        k, width, run = self.k, self.axes[2], self.kernel.run
-        with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], run) as w:
-            first = w * width.step
-            is_inside = self._has(2, first) & self._has(2, first + width.staged(run) - 1)
-            with k.range(self.first_vector, self.stop_vector) as vector:
-                sums = self._new_sums()
-                for channel, load in self._loaders(vector):
-                    for inside in k.either(is_inside):
-                        for z, y, weights in self._live_rows(vector, d, h):
-                            line = partial(self._load, load, channel, (z, y, first), inside)
-                            self._slide(sums, line, weights, width.taps)
-                self._write(vector, d, h, w, sums)
+    @property
+    def _is_volume(self) -> bool:
+        return not is_constant(self.reader.tensor.shape[3], 1)
+
+    def _walk(self) -> None:
+        k, run = self.k, self.kernel.run
+        vectors = self.first_vector, self.stop_vector
+        if self._is_volume:  # the depth is innermost, so that its taps find their rows in L1
+            with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], run) as w:
+                with k.range(*vectors) as vector, k.range(self.outputs[0]) as d:
+                    self._convolve(vector, d, h, w)
+            return
+        with k.range(self.outputs[0]) as d, k.range(self.outputs[1]) as h:
+            with k.range(0, self.outputs[2], run) as w, k.range(*vectors) as vector:
+                self._convolve(vector, d, h, w)
+
+    def _convolve(self, vector: Int, d: Int, h: Int, w: Int) -> None:
+        """Pixels that usual padding reaches are always checked, and the others only if needed."""
+        width, sums = self.axes[2], self._new_sums()
+        first, margin = w * width.step, width.taps // 2
+        middle = range(margin, width.staged(self.kernel.run) - margin)
+        has_middle = self._has(2, first + middle.start) & self._has(2, first + middle.stop - 1)
+        for channel, load in self._loaders(vector):
+            for is_usual in self.k.either(has_middle):
+                for z, y, weights in self._live_rows(vector, d, h):
+                    known = middle if is_usual else range(0)
+                    line = partial(self._load, load, channel, (z, y, first), known)
+                    self._slide(sums, line, weights, width.taps)
+        self._write(vector, d, h, w, sums)
 
     def _load(
         self,
         load: Callable[[Pointer], Vector],
         channel: Int,
         first: tuple[Int, Int, Int],
-        is_inside: bool,
+        known_inside: range,
         x: int,
     ) -> Vector:
         tensor, width = self.reader.tensor, self.axes[2]
         z, y, start = (self._input(axis, staged) for axis, staged in enumerate(first))
-        row, column = tensor.at(self.sample, 0, z, y), start + width.distance(x)
-        pixel = row + start * tensor.strides[4] + width.distance(x) * tensor.strides[4]
-        next_run = width.distance(self.kernel.run * width.step) * tensor.strides[4]
-        (pixel + channel + next_run).prefetch()
-        if is_inside:
+        row, pitch = tensor.at(self.sample, 0, z, y), tensor.strides[4]
+        pixel = row + start * pitch + width.distance(x) * pitch
+        next_run = width.distance(self.kernel.run * width.step) * pitch
+        (pixel + channel + next_run).prefetch(level=2 if self._is_volume else 1)
+        if x in known_inside:
             return load(pixel)
-        exists = within(column, tensor.shape[4])
+        exists = within(start + width.distance(x), tensor.shape[4])
         return load(pixel.only_if(exists, row)).only_if(exists)

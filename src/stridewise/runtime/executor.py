@@ -45,28 +45,21 @@ class Executor:
 
     def run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None) -> None:
         """`addresses` are those of the first element of each input, then of each output."""
-        arena = self._take_arena(program)
-        run = _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER)
-        run.finish(self._helpers)
-        self._idle.append(arena)
+        self._idle.append(self._run(program, addresses, cancel))
 
     @contextmanager
     def lending(
         self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None
     ) -> Iterator[pages.Bytes]:
         """Run a program whose outputs stay in its arena, which is kept until the block ends."""
-        arena = self._take_arena(program)
-        run = _Run(program, arena, addresses, self._threads_for(program), cancel or _NEVER)
-        run.finish(self._helpers)
+        arena = self._run(program, addresses, cancel)
         yield arena.memory
         self._idle.append(arena)
 
     def profile(self, program: Program, addresses: Sequence[int]) -> list[float]:
         """Run the program, and give the seconds that each call took."""
-        arena, threads = self._take_arena(program), self._threads_for(program)
-        # First touches are slow.
-        _Run(program, arena, addresses, threads, _NEVER).finish(self._helpers)
-        seconds = []
+        arena = self._run(program, addresses, None)  # first touches are slow
+        threads, seconds = self._threads_for(program), []
         for step in [replace(program, calls=(call,)) for call in program.calls]:
             start = time.perf_counter()
             _Run(step, arena, addresses, threads, _NEVER).finish(self._helpers)
@@ -77,11 +70,16 @@ class Executor:
     def release(self) -> None:
         self._idle.clear()
 
+    def _run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None) -> _Arena:
+        threads = self._threads_for(program)
+        arena = self._take_arena(program.arena_bytes + threads * program.scratch_bytes)
+        _Run(program, arena, addresses, threads, cancel or _NEVER).finish(self._helpers)
+        return arena
+
     def _threads_for(self, program: Program) -> int:
         return min(self.threads, program.widest, 1 + int(program.cycles / CYCLES_WORTH_A_THREAD))
 
-    def _take_arena(self, program: Program) -> _Arena:
-        size = program.arena_bytes + self._threads_for(program) * program.scratch_bytes
+    def _take_arena(self, size: int) -> _Arena:
         try:
             arena = self._idle.pop()
         except IndexError:

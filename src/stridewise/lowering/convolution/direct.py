@@ -31,6 +31,8 @@ GATHER_CYCLES, COPY_CYCLES = 5, 1.5
 PRICE_OF_MORE_TASKS = 1.005
 WIDE_PADDING_SHARE = 0.85
 NARROW_PANEL = 4
+STREAMING_ROWS = 2
+"""With no more, there is too little arithmetic to hide a prefetch of the weights behind."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ def _plans(
             if feeding is not Feeding.IN_PLACE and outermost:  # no arithmetic hides a copy's waits
                 cycles += (sweeps - 1) * costs.streaming_cycles(target, moved, moved)
             ahead = tiles.prefetches(target, tile, block.pixels, all_weights)
+            ahead *= rows > STREAMING_ROWS
             spec = Direct(
                 geometry.pieces,
                 geometry.out_channels,
