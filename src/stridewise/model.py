@@ -22,6 +22,7 @@ from stridewise.options import Options
 from stridewise.programs import Prepared, page_out_constants, prepare
 from stridewise.report import Report
 from stridewise.runtime import Executor
+from stridewise.runtime.pages import Recycler
 from stridewise.signature import in_order, listed, spelled
 
 PROGRAMS_KEPT = 32
@@ -181,7 +182,11 @@ class Model:
         program, blanks = self._prepare_for(arrays, wanted)
         addresses, results = list(map(address_of, arrays)), []
         for blank in blanks:
-            result, address = blank.allocate()
+            if blank.nbytes in Recycler.SIZES:
+                result = blank.within(self._executor.outputs.take(blank.nbytes), 0)
+                address = result.ctypes.data
+            else:
+                result, address = blank.allocate()
             results.append(result)
             addresses.append(address)
         self._executor.run(program, addresses, cancel)

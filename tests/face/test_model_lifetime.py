@@ -15,6 +15,7 @@ import stridewise as sw
 from harness import noise
 from stridewise import cache, plan
 from stridewise.codegen import host_targets
+from stridewise.runtime.pages import Recycler
 
 X = noise(1, 5, 9, 11)
 
@@ -103,6 +104,20 @@ def resident_bytes(folder):
 
 
 @on_linux
+@pytest.mark.parametrize("holder", [lambda y: y, lambda y: y[0, 3:].T, memoryview])
+def test_a_large_output_is_used_again_only_once_the_caller_has_dropped_it(holder):
+    model, x = sw.compile(conv_model("n, 5, h, w", 64)), noise(1, 5, 400, 400)
+    held = holder(model(x))
+    expected, other = np.array(held), model(-x)
+    assert other.nbytes in Recycler.SIZES and not np.shares_memory(held, other)
+    np.testing.assert_array_equal(held, expected)
+    address, pages = other.ctypes.data, weakref.ref(other.base.base.obj)
+    del other
+    assert model(x).ctypes.data == address and pages() is not None
+    model.release()
+    assert pages() is None
+
+
 def test_weights_are_mapped_and_can_be_released(own_cache, wide_file):
     model = sw.compile(wide_file)
     before = model(X)

@@ -20,6 +20,7 @@ CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
 CYCLES_WORTH_A_THREAD = 60_000
 
 _NEVER = Cancel()
+_BELL = array("q", [0])
 _YIELD_ADDRESS = yield_address()
 _DONE, _ACTIVE, _STOP, _SHARES = map(int, (Field.DONE, Field.ACTIVE, Field.STOP, Field.SHARES))
 
@@ -42,6 +43,8 @@ class Executor:
     def __init__(self, threads: int, helpers: Helpers = POOL) -> None:
         self.threads, self._helpers = threads, helpers
         self._idle: list[_Arena] = []
+        self._bell = _BELL.buffer_info()[0] if helpers is POOL else 0
+        self.outputs = pages.Recycler()
 
     def run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None) -> None:
         """`addresses` are those of the first element of each input, then of each output."""
@@ -62,18 +65,19 @@ class Executor:
         threads, seconds = self._threads_for(program), []
         for step in [replace(program, calls=(call,)) for call in program.calls]:
             start = time.perf_counter()
-            _Run(step, arena, addresses, threads, _NEVER).finish(self._helpers)
+            _Run(step, arena, addresses, threads, _NEVER, self._bell).finish(self._helpers)
             seconds.append(time.perf_counter() - start)
         self._idle.append(arena)
         return seconds
 
     def release(self) -> None:
         self._idle.clear()
+        self.outputs.clear()
 
     def _run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None) -> _Arena:
         threads = self._threads_for(program)
         arena = self._take_arena(program.arena_bytes + threads * program.scratch_bytes)
-        _Run(program, arena, addresses, threads, cancel or _NEVER).finish(self._helpers)
+        _Run(program, arena, addresses, threads, cancel or _NEVER, self._bell).finish(self._helpers)
         return arena
 
     def _threads_for(self, program: Program) -> int:
@@ -100,6 +104,7 @@ class _Run:
         addresses: Sequence[int],
         threads: int,
         cancel: Cancel,
+        bell_address: int = 0,
     ) -> None:
         self.program, self.threads, self.cancel = program, threads, cancel
         self.scratch = arena.address + program.arena_bytes
@@ -113,6 +118,7 @@ class _Run:
                 cancel.address,
                 _YIELD_ADDRESS,
                 CYCLES_BETWEEN_SIGNAL_CHECKS,
+                bell_address,
             ),
         )
         self.state.frombytes(bytes(8 * (_SHARES + threads * LINE - len(self.state))))

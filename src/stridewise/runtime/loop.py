@@ -3,6 +3,7 @@
 Each call's tasks are dealt into one contiguous share per thread. A thread works through its own
 share, which keeps it on the same part of the image from layer to layer, and then takes from the
 others. A call is over when its tasks are done, so a thread that is late or asleep blocks nobody.
+A helper lingers briefly at the end, in case another run follows at once.
 """
 
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ CALL_STEP = 1 << 40
 
 SPINS_BEFORE_YIELDING = 200
 CYCLES_PER_YIELD = 20_000
+LINGERING_YIELDS = 200
+"""About as long as it takes to wake a thread, and far longer than the gap between two calls."""
 
 
 class Field(IntEnum):
@@ -40,7 +43,9 @@ class Field(IntEnum):
     YIELD_ADDRESS = 4
     CALLER_CYCLES = 5
     """How much work thread 0 does before it returns to Python, so that signals are seen."""
-    STOP = 6
+    BELL_ADDRESS = 6
+    """Of a counter that each run adds to as it starts, or 0 if its helpers are not to linger."""
+    STOP = 7
     DONE = LINE
     ACTIVE = 2 * LINE
     SHARES = 3 * LINE
@@ -52,10 +57,21 @@ class TaskLoop(Kernel):
 
     def emit(self, k: Emitter) -> None:
         state = system.argument_words(k)
+        bell_address = (state + Field.BELL_ADDRESS.value).read()
+        bell, rings = system.pointer_to(bell_address), k.variable(k.index(0))
+        with k.when(bell_address > 0):
+            # It rings here, because only now is the GIL free for the helpers that hear it.
+            with k.when(k.task < 1):
+                system.atomic_add(bell, 1)
+            rings.value = system.atomic_read(bell)
         system.atomic_add(state + Field.ACTIVE.value, 1)
         with system.denormals_flushed(k):
             _Worker(k, state).work()
         system.atomic_add(state + Field.ACTIVE.value, -1)
+        with k.when((bell_address > 0) & (k.task > 0)):
+            with k.section() as leave, k.range(LINGERING_YIELDS):
+                leave(system.atomic_read(bell) > rings.value)
+                system.call_plain(k, (state + Field.YIELD_ADDRESS.value).read())
 
 
 class _Worker:

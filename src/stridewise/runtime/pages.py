@@ -5,6 +5,8 @@ import ctypes
 import gc
 import mmap
 import sys
+import weakref
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +41,39 @@ def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
         with contextlib.suppress(OSError):  # only a hint
             pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
     return whole[skipped : skipped + size]
+
+
+class Recycler:
+    """Memory for large outputs. It keeps the last that was dropped, to give it out again.
+
+    malloc does so only for smaller sizes, and clearing new pages can take longer than a layer.
+    """
+
+    SIZES = range(32 << 20, 256 << 20)
+
+    def __init__(self) -> None:
+        self._spare: deque[Bytes] = deque(maxlen=1)
+
+    def take(self, size: int) -> Bytes:
+        try:
+            owner = self._spare.pop()
+        except IndexError:
+            owner = np.empty(0, np.uint8)
+        if len(owner) != size:
+            del owner  # before its successor takes up room
+            owner = allocate(size, "An output")
+        # Every view of this refers to it, and so it is dropped with the last of them.
+        lent = np.frombuffer(owner.data, np.uint8)
+        weakref.finalize(lent, _keep, weakref.ref(self._spare), owner).atexit = False
+        return lent
+
+    def clear(self) -> None:
+        self._spare = deque(maxlen=1)  # so that what is dropped later is not kept either
+
+
+def _keep(spare: weakref.ref[deque[Bytes]], owner: Bytes) -> None:
+    if (living := spare()) is not None:
+        living.append(owner)
 
 
 def trim_heap() -> None:

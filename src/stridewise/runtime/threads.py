@@ -1,4 +1,4 @@
-"""The helper threads, shared by every model. They sleep between runs."""
+"""The helper threads, shared by every model. They sleep between runs that are not close."""
 
 import ctypes
 import os
