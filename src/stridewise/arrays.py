@@ -33,8 +33,11 @@ def to_numpy(given: Any, role: str) -> Array:
 
 def address_of(array: Array) -> int:
     """Of its first element. Where the buffer protocol serves, it is five times as quick."""
-    if array.flags.carray and array.size and array.dtype.kind != "V":
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    if array.flags.carray:
+        try:
+            return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        except (TypeError, ValueError):  # it is empty, of bfloat16, or from `broadcast_arrays`
+            pass
     return array.ctypes.data
 
 

@@ -30,6 +30,7 @@ CASES = {
         "1x21x19x23 g21 k5 p4 d2",
         "1x71x18x31 g71 k3 p1 s2",
         "1x7x15x16 o21 g7 k3x13 p2x6 s4x3 d2",
+        "1x21x9x8x23 g21 k3 p2 d2",
         "1x105x300 g105 k31 p15",
         "2x24x7x9x23 g24 k3 p1 s1x2x2",
         "1x20x13x40 o40 g20 k3x2 p2x3 s2x3 d3x2",

@@ -59,6 +59,11 @@ def test_a_loaded_model_survives_saving_over_its_file(tmp_path):
     assert_close(loaded(X), conv_reference(X))
 
 
+def test_an_input_whose_buffer_is_read_only_though_its_flags_say_otherwise():
+    x, _ = np.broadcast_arrays(X[0], X)
+    assert_close(sw.compile(conv_model())(x), conv_reference(X))
+
+
 def test_a_warm_start_parses_no_onnx_and_a_damaged_cache_is_rebuilt(own_cache, wide_file):
     assert "onnx" in run_in_new_process(wide_file)[0]
     assert {entry.kind for entry in cache.entries()} == {"code", "graph", "weights"}
@@ -103,7 +108,6 @@ def resident_bytes(folder):
     return total
 
 
-@on_linux
 @pytest.mark.parametrize("holder", [lambda y: y, lambda y: y[0, 3:].T, memoryview])
 def test_a_large_output_is_used_again_only_once_the_caller_has_dropped_it(holder):
     model, x = sw.compile(conv_model("n, 5, h, w", 64)), noise(1, 5, 400, 400)
@@ -118,6 +122,7 @@ def test_a_large_output_is_used_again_only_once_the_caller_has_dropped_it(holder
     assert pages() is None
 
 
+@on_linux
 def test_weights_are_mapped_and_can_be_released(own_cache, wide_file):
     model = sw.compile(wide_file)
     before = model(X)

@@ -255,7 +255,7 @@ class _StagedTask(_Task):
 
 
 class _InPlaceTask(_Task):
-    """It takes all its vectors of a run before the next run, and so reads memory in order."""
+    """It takes all its vectors of a run before the next run, and so reads whole pixels."""
 
     @property
     def _is_volume(self) -> bool:

@@ -1,5 +1,7 @@
 """Runs programs on threads, in arenas that it keeps from one run to the next."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import time
@@ -43,7 +45,7 @@ class Executor:
     def __init__(self, threads: int, helpers: Helpers = POOL) -> None:
         self.threads, self._helpers = threads, helpers
         self._idle: list[_Arena] = []
-        self._bell = _BELL.buffer_info()[0] if helpers is POOL else 0
+        self._bell = _BELL if helpers is POOL else None
         self.outputs = pages.Recycler()
 
     def run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None = None) -> None:
@@ -104,9 +106,9 @@ class _Run:
         addresses: Sequence[int],
         threads: int,
         cancel: Cancel,
-        bell_address: int = 0,
+        bell: array[int] | None,
     ) -> None:
-        self.program, self.threads, self.cancel = program, threads, cancel
+        self.program, self.threads, self.cancel, self.bell = program, threads, cancel, bell
         self.scratch = arena.address + program.arena_bytes
         self.bases = array("q", (0, arena.address, *addresses))
         self.state = array(
@@ -118,7 +120,8 @@ class _Run:
                 cancel.address,
                 _YIELD_ADDRESS,
                 CYCLES_BETWEEN_SIGNAL_CHECKS,
-                bell_address,
+                bell.buffer_info()[0] if bell else 0,
+                bell[0] + 1 if bell else 0,
             ),
         )
         self.state.frombytes(bytes(8 * (_SHARES + threads * LINE - len(self.state))))

@@ -45,10 +45,12 @@ class Field(IntEnum):
     """How much work thread 0 does before it returns to Python, so that signals are seen."""
     BELL_ADDRESS = 6
     """Of a counter that each run adds to as it starts, or 0 if its helpers are not to linger."""
-    STOP = 7
-    DONE = LINE
-    ACTIVE = 2 * LINE
-    SHARES = 3 * LINE
+    OWN_RING = 7
+    """What that counter is once this run has started."""
+    STOP = LINE
+    DONE = 2 * LINE
+    ACTIVE = 3 * LINE
+    SHARES = 4 * LINE
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,17 @@ class TaskLoop(Kernel):
     def emit(self, k: Emitter) -> None:
         state = system.argument_words(k)
         bell_address = (state + Field.BELL_ADDRESS.value).read()
-        bell, rings = system.pointer_to(bell_address), k.variable(k.index(0))
-        with k.when(bell_address > 0):
-            # It rings here, because only now is the GIL free for the helpers that hear it.
-            with k.when(k.task < 1):
-                system.atomic_add(bell, 1)
-            rings.value = system.atomic_read(bell)
+        bell, own_ring = system.pointer_to(bell_address), (state + Field.OWN_RING.value).read()
+        # It rings here, because only now is the GIL free for the helpers that hear it.
+        with k.when((bell_address > 0) & (k.task < 1)):
+            system.atomic_add(bell, 1)
         system.atomic_add(state + Field.ACTIVE.value, 1)
         with system.denormals_flushed(k):
             _Worker(k, state).work()
         system.atomic_add(state + Field.ACTIVE.value, -1)
         with k.when((bell_address > 0) & (k.task > 0)):
             with k.section() as leave, k.range(LINGERING_YIELDS):
-                leave(system.atomic_read(bell) > rings.value)
+                leave(system.atomic_read(bell) > own_ring)
                 system.call_plain(k, (state + Field.YIELD_ADDRESS.value).read())
 
 

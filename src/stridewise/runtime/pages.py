@@ -44,7 +44,7 @@ def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
 
 
 class Recycler:
-    """Memory for large outputs. It keeps the last that was dropped, to give it out again.
+    """Memory for large outputs. It gives out the last two again, once they have been dropped.
 
     malloc does so only for smaller sizes, and clearing new pages can take longer than a layer.
     """
@@ -52,28 +52,31 @@ class Recycler:
     SIZES = range(32 << 20, 256 << 20)
 
     def __init__(self) -> None:
-        self._spare: deque[Bytes] = deque(maxlen=1)
+        # No callback notes a drop, because one would swallow a Ctrl-C that came meanwhile.
+        self._lent: deque[tuple[weakref.ref[Bytes], Bytes]] = deque(maxlen=2)
 
     def take(self, size: int) -> Bytes:
-        try:
-            owner = self._spare.pop()
-        except IndexError:
-            owner = np.empty(0, np.uint8)
-        if len(owner) != size:
-            del owner  # before its successor takes up room
+        owner = self._dropped(size)
+        if owner is None:
             owner = allocate(size, "An output")
         # Every view of this refers to it, and so it is dropped with the last of them.
         lent = np.frombuffer(owner.data, np.uint8)
-        weakref.finalize(lent, _keep, weakref.ref(self._spare), owner).atexit = False
+        self._lent.append((weakref.ref(lent), owner))
         return lent
 
     def clear(self) -> None:
-        self._spare = deque(maxlen=1)  # so that what is dropped later is not kept either
+        self._lent.clear()
 
-
-def _keep(spare: weakref.ref[deque[Bytes]], owner: Bytes) -> None:
-    if (living := spare()) is not None:
-        living.append(owner)
+    def _dropped(self, size: int) -> Bytes | None:
+        """Those of other sizes that it comes across go back to the system."""
+        with contextlib.suppress(IndexError):  # another thread has taken the last
+            for _ in range(len(self._lent)):
+                lent, owner = self._lent.popleft()
+                if lent() is not None:
+                    self._lent.append((lent, owner))
+                elif len(owner) == size:
+                    return owner
+        return None
 
 
 def trim_heap() -> None:

@@ -15,7 +15,7 @@ from stridewise.lowering.launch import Launch, PlannedCall, split_work
 LONGEST_RUN, LONGEST_RUN_IN_PLACE = 14, 7
 LONGEST_LINE = 112
 STAGING_CYCLES = 2
-MOST_REREADS = 5
+MOST_REREADS, MOST_DILATED_REREADS = 5, 8
 """If an input pixel would be loaded more often than this, staging it is worth its cost."""
 
 
@@ -138,7 +138,8 @@ def _reads_in_place(spec: Lanewise) -> bool:
     rereads = depth.taps / depth.step * height.taps / height.step
     rereads *= width.staged(LONGEST_RUN_IN_PLACE) / (LONGEST_RUN_IN_PLACE * width.step)
     is_plain = spec.group_inputs == 1 and not spec.prologue.steps
-    return is_plain and rereads <= MOST_REREADS and width.taps <= MOST_TAPS_IN_REGISTERS
+    most = MOST_DILATED_REREADS if width.phases > 1 else MOST_REREADS
+    return is_plain and rereads <= most and width.taps <= MOST_TAPS_IN_REGISTERS
 
 
 def _plane_in_place(spec: Lanewise, target: Target, sizes: list[int]) -> tuple[int, int]:
