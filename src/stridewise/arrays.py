@@ -33,10 +33,10 @@ def to_numpy(given: Any, role: str) -> Array:
 
 def address_of(array: Array) -> int:
     """Of its first element. Where the buffer protocol serves, it is five times as quick."""
-    if array.flags.carray:
+    if array.flags.c_contiguous:
         try:
             return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # it is empty, of bfloat16, or from `broadcast_arrays`
+        except (TypeError, ValueError):  # it is empty, read-only or of bfloat16
             pass
     return array.ctypes.data
 

@@ -59,6 +59,7 @@ def test_a_loaded_model_survives_saving_over_its_file(tmp_path):
     assert_close(loaded(X), conv_reference(X))
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_an_input_whose_buffer_is_read_only_though_its_flags_say_otherwise():
     x, _ = np.broadcast_arrays(X[0], X)
     assert_close(sw.compile(conv_model())(x), conv_reference(X))
