@@ -158,6 +158,14 @@ def test_running_sums(options):
     agrees(parse(text, axis=-1), noise(2, 9))
 
 
+@pytest.mark.parametrize("window", ["[3, 3], pads = [1, 1, 1, 1]", "[1, 1]", "[8, 10]", "[3, 5]"])
+def test_an_lp_pool_adds_up_whatever_its_window_holds(window):
+    text = f"""g (float[1, 3, 8, 10] x) => (float[] y) {{
+        y = LpPool <p = 3, ceil_mode = 1, strides = [2, 2], kernel_shape = {window}> (x)
+    }}"""
+    agrees(parse(text), noise(1, 3, 8, 10))
+
+
 def test_standardised_weights():
     text = """g (float[1, 5] x) => (float[] y) {
         w, mean, variance = BatchNormalization <training_mode = 1> (raw, gain, gain, gain, gain)

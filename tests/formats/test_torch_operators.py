@@ -69,6 +69,9 @@ CASES = {
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 2, 2, 1, ceil_mode=True, count_include_pad=False),
         F.avg_pool2d(x, 3, 1, 1, count_include_pad=False, divisor_override=2),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, divisor_override=-5),
+        F.avg_pool2d(x, 1, divisor_override=3),
+        F.avg_pool2d(F.adaptive_max_pool2d(x, 2), 2, divisor_override=3),
         F.lp_pool2d(x, 2, 2),
     ),
     "adaptive pool": lambda x: (

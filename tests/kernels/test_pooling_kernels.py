@@ -36,7 +36,9 @@ def pytorch(op, x):
     if isinstance(op, AdaptivePool):
         prefix, arguments = "adaptive_", (op.sizes,)
     else:
-        last = (op.ceil, op.count_padding) if op.kind == "average" else (op.dilations, op.ceil)
+        dividing = (op.ceil, op.count_padding, op.divisor or None)
+        last = dividing if op.kind == "average" else (op.dilations, op.ceil)
+        last = last[:2] if x.ndim == 3 else last  # PyTorch has no divisor in one dimension
         prefix, arguments = "", (op.kernel, op.strides, op.pads_begin, *last)
     if op.kind == "average":
         return getattr(functional, f"{prefix}avg_{suffix}")(x, *arguments).numpy()
@@ -149,6 +151,8 @@ def random_case(draw, ranks, channel_counts):
         kernel, dilations = each_axis(1, 5), each_axis(1, 1 if kind == "average" else 3)
         padding = tuple(draw.randint(0, size // 2) for size in kernel)
         options = {"ceil": draw.random() < 0.5, "count_padding": draw.random() < 0.5}
+        if kind == "average" and rank > 1:
+            options["divisor"] = draw.choice([0, 0, 0, 1, -7])
         op = pool(kind, kernel, each_axis(1, 4), padding, dilations, **options)
         extras = each_axis(0, largest)
         sizes = [(k - 1) * d + 1 + n for k, d, n in zip(kernel, dilations, extras, strict=True)]

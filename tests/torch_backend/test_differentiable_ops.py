@@ -50,6 +50,7 @@ def test_convolutions(name, shape, weight, arguments):
         ("max_pool2d", {"kernel_size": 2, "stride": 1, "dilation": 3, "return_indices": True}),
         ("avg_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
         ("avg_pool2d", {"kernel_size": 2, "stride": 3, "divisor_override": 3}),
+        ("avg_pool2d", {"kernel_size": 3, "ceil_mode": True, "divisor_override": -2}),
         ("avg_pool3d", {"kernel_size": 3, "padding": 1, "count_include_pad": False}),
     ],
 )

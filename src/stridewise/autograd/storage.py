@@ -10,8 +10,8 @@ from torch import Tensor
 
 from stridewise.codegen import CACHE_LINE
 from stridewise.graph import Value
-from stridewise.lowering.costs import round_up
 from stridewise.lowering.views import Order, new_view
+from stridewise.rounding import round_up
 from stridewise.runtime import pages
 
 Strides = tuple[int, ...]

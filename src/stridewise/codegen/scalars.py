@@ -136,10 +136,6 @@ def maximum(left: Int, right: Int) -> Int:
     return choose(left > right, left, right)
 
 
-def ceil_div(number: Int, divisor: Int) -> Int:
-    return (number + (divisor - 1)) // divisor
-
-
 def unravel(number: Int, sizes: tuple[Int, ...]) -> tuple[Int, ...]:
     """The coordinates of the `number`th cell of a grid whose last axis runs fastest."""
     coordinates = []

@@ -9,6 +9,7 @@ from stridewise.dtypes import Array
 from stridewise.graph import window
 from stridewise.graph.core import FREE, Glimpses, Operator, Shape, TensorType, Value
 from stridewise.graph.rules import require, require_choice, shared_float, spelled, widened
+from stridewise.rounding import ceil_div
 
 KINDS = ("max", "average", "argmax")
 """The last gives the place of the first maximum, counted flat within its spatial plane."""
@@ -34,6 +35,8 @@ class Pool(Operator):
     ceil: bool = False
     count_padding: bool = False
     auto_pad: str = "none"
+    divisor: int = 0
+    """If it is not 0, an average divides by this, whatever its window holds."""
 
     def __post_init__(self) -> None:
         require_choice("kind of pool", self.kind, KINDS)
@@ -89,7 +92,8 @@ class Pool(Operator):
         space = x.shape[2:]
         if self.kind == "average":
             counts = np.add.reduce(self._seen(np.ones(space, x.dtype), self.count_padding, 0))
-            mean: Array = sum(self._seen(x, 0, 0)) / np.maximum(counts, 1)
+            divisors: Array = np.asarray(self.divisor or np.maximum(counts, 1), x.dtype)
+            mean: Array = sum(self._seen(x, 0, 0)) / divisors
             return mean.astype(inputs[0].dtype)
         seen = self._seen(x, -np.inf, -np.inf)
         best: Array = seen[0]
@@ -118,7 +122,7 @@ class AdaptivePool(Operator):
     def bounds(self, axis: int, size: int) -> list[tuple[int, int]]:
         """Where each window starts and stops along a spatial axis (from 0) of that size."""
         n = self.sizes[axis]
-        return [(i * size // n, -(-(i + 1) * size // n)) for i in range(n)]
+        return [(i * size // n, ceil_div((i + 1) * size, n)) for i in range(n)]
 
     def outline(self, late: Glimpses, *inputs: Value) -> TensorType:
         sizes = tuple(FREE if size is None else size for size in late["sizes"])

@@ -12,6 +12,7 @@ import numpy as np
 from stridewise.dtypes import FLOATS, Array, numpy_dtype
 from stridewise.graph.core import FREE, Glimpses, Operator, Shape, TensorType, Value
 from stridewise.graph.rules import require, require_choice
+from stridewise.rounding import ceil_div
 
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -84,7 +85,7 @@ class Random(Operator):
 
     def evaluate(self, *inputs: Array) -> Array:
         size, form = prod(self.shape), np.finfo(self._computed_as)
-        blocks = np.arange(-(-size * form.bits // 128), dtype=np.uint64)
+        blocks = np.arange(ceil_div(size * form.bits, 128), dtype=np.uint64)
         counter = [blocks & WORD, blocks >> 32, blocks * 0, blocks * 0]
         stream = np.stack(philox(counter, (self.seed & WORD, self.seed >> 32)), 1).astype("<u4")
         words = stream.ravel().view(f"<u{form.bits // 8}")

@@ -9,6 +9,7 @@ from stridewise.errors import ModelError
 from stridewise.graph.core import FREE, Shape
 from stridewise.graph.limits import MAX_WINDOW
 from stridewise.graph.rules import require
+from stridewise.rounding import ceil_div
 
 AUTO_PADS = ("none", "upper", "lower")
 """Padding that keeps the size, but for the stride, and the end that gets the odd element."""
@@ -43,7 +44,7 @@ def positions(size: int, span: int, stride: int, before: int, after: int, ceil: 
 
 def same_sizes(sizes: Shape, strides: Shape) -> Shape:
     return tuple(
-        FREE if size == FREE else -(-size // stride)
+        FREE if size == FREE else ceil_div(size, stride)
         for size, stride in zip(sizes, strides, strict=True)
     )
 

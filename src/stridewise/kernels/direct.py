@@ -10,7 +10,6 @@ from stridewise.codegen import (
     Kernel,
     Pointer,
     Tensor,
-    ceil_div,
     is_constant,
     minimum,
     unravel,
@@ -29,6 +28,7 @@ from stridewise.kernels.sink import Position, Sink, SinkArguments
 from stridewise.kernels.source import Piece, SourceArguments, readers
 from stridewise.kernels.tasks import Split, share_of
 from stridewise.kernels.tile import UNROLL, Lookahead, RegisterTile, TileShape, lane_counts
+from stridewise.rounding import ceil_div
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from stridewise.codegen import (
 )
 from stridewise.kernels.source import Reader
 from stridewise.kernels.tile import TileShape, store_operand
+from stridewise.rounding import round_up
 
 Window = tuple[tuple[Int, ...], ...]
 """Kernel sizes, strides, dilations and leading pads, each for depth, height and width."""
@@ -43,7 +44,7 @@ class Block(NamedTuple):
     channels: int
 
     def tap_pitch(self, lanes: int) -> int:
-        return -(-self.channels // lanes) * lanes
+        return round_up(self.channels, lanes)
 
     def row_pitch(self, lanes: int) -> int:
         """With a margin, since rows are written in whole vectors. It also spreads cache sets."""

@@ -11,6 +11,7 @@ from stridewise.kernels.source import Piece, SourceArguments, readers
 from stridewise.kernels.spans import Span
 from stridewise.kernels.tasks import Split, share_of
 from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts
+from stridewise.rounding import round_up
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class PlanarFirstLayer(FirstLayer):
         channels: int,
     ) -> list[list[Vector]]:
         """For each channel, its vectors of pixels."""
-        stride, panel_width = self.run.stride, -(-self.tile.columns // k.lanes) * k.lanes
+        stride, panel_width = self.run.stride, round_up(self.tile.columns, k.lanes)
         sums = [[k.variable(k.splat(0)) for _ in range(self.tile.rows)] for _ in range(channels)]
         for term, place in lines.steps(start, x):
             factors = [(panel + term * panel_width + c).broadcast() for c in range(channels)]

@@ -16,7 +16,6 @@ from stridewise.codegen import (
     Tensor,
     Variable,
     Vector,
-    ceil_div,
     is_constant,
     maximum,
     minimum,
@@ -27,6 +26,7 @@ from stridewise.graph.fused import Formula
 from stridewise.kernels.sink import Sink, SinkArguments
 from stridewise.kernels.source import Piece, SourceArguments, readers
 from stridewise.kernels.tasks import Split, share_of
+from stridewise.rounding import ceil_div
 
 MOST_TAPS_IN_REGISTERS = 9
 

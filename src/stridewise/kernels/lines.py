@@ -17,6 +17,7 @@ from stridewise.codegen import (
 from stridewise.kernels.feeds import Window
 from stridewise.kernels.formulas import apply_formula
 from stridewise.kernels.source import Reader
+from stridewise.rounding import ceil_div
 
 ROWS_AHEAD = 4
 
@@ -32,7 +33,7 @@ class Run(NamedTuple):
     def line_pitch(self, lanes: int) -> int:
         """An odd number of vectors, to spread the lines over the cache's sets."""
         span = (self.pixels - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return (-(-span // lanes) + 1 | 1) * lanes
+        return (ceil_div(span, lanes) + 1 | 1) * lanes
 
 
 class Lines:
@@ -54,7 +55,7 @@ class Lines:
         """The first pixel of a run. They are numbered through depth, height and width."""
         depth, height, width = output.shape[2:]
         pixels = self.run.pixels
-        d, h, run = unravel(number, (depth, height, (width + pixels - 1) // pixels))
+        d, h, run = unravel(number, (depth, height, ceil_div(width, pixels)))
         return d, h, run * pixels
 
     def copy(self, start: tuple[Int, Int, Int], target: Pointer) -> None:

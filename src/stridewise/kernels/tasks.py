@@ -1,6 +1,7 @@
 """How a task learns from its number which part of the work is its own."""
 
 from stridewise.codegen import Emitter, Int, minimum
+from stridewise.rounding import ceil_div
 
 Split = tuple[Int, Int, Int]
 """One way in which work is cut: the tasks between two cuts, the length of a part, and the total."""
@@ -9,5 +10,5 @@ Split = tuple[Int, Int, Int]
 def share_of(k: Emitter, split: Split) -> tuple[Int, Int, Int]:
     """The number of this task's part, and where that part starts and stops."""
     period, length, total = split
-    part = k.task // period % ((total + length - 1) // length)
+    part = k.task // period % ceil_div(total, length)
     return part, part * length, minimum(total, (part + 1) * length)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen import Emitter, Int, Pointer, Vector, ceil_div, halves
+from stridewise.codegen import Emitter, Int, Pointer, Vector, halves
+from stridewise.rounding import ceil_div
 
 UNROLL = 4
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from stridewise.codegen import Vector
 from stridewise.dtypes import Array
+from stridewise.rounding import ceil_div
 
 POINTS = {
     3: (0, 1),
@@ -44,7 +45,7 @@ class Scheme(NamedTuple):
 
     @property
     def exists(self) -> bool:
-        longest = -(-self.taps // self.stride)
+        longest = ceil_div(self.taps, self.stride)
         return self.stride <= self.taps and (
             self.outputs == 1 or (longest > 1 and self.outputs + longest - 1 in POINTS)
         )

@@ -14,7 +14,6 @@ from stridewise.codegen import (
     Kernel,
     Pointer,
     Tensor,
-    ceil_div,
     choose,
     dot,
     maximum,
@@ -27,6 +26,7 @@ from stridewise.kernels.tasks import Split, share_of
 from stridewise.kernels.tile import RegisterTile, TileShape
 from stridewise.kernels.transforms import Matrix, Scheme, apply_matrix, matrices
 from stridewise.kernels.winograd_steps import InputTransform, Slots, slot_pitch
+from stridewise.rounding import ceil_div, round_up
 
 
 def _transposed(matrix: Matrix) -> Matrix:
@@ -63,7 +63,7 @@ class DenseWeightGradient(Kernel):
     def areas(self, lanes: int) -> list[tuple[int, int, int]]:
         """The slots, their pitch and their row for the inputs, the gradients and the totals."""
         points, width = self.inputs.tiling.points, self.tile.columns * lanes
-        rows = -(-self.channels // self.tile.rows) * self.tile.rows
+        rows = round_up(self.channels, self.tile.rows)
         return [
             (points, slot_pitch(self.block, self.inputs.row), self.inputs.row),
             (math.prod(self.gradient_points), slot_pitch(self.panels * self.block, width), width),

@@ -11,7 +11,6 @@ from stridewise.codegen import (
     Emitter,
     Int,
     Pointer,
-    ceil_div,
     choose,
     dot,
     maximum,
@@ -25,13 +24,14 @@ from stridewise.kernels.sink import Sink
 from stridewise.kernels.source import Piece, Reader, SourceArguments, readers
 from stridewise.kernels.tile import Lookahead, RegisterTile, TileShape, lane_counts, store_operand
 from stridewise.kernels.transforms import Scheme, apply_matrix, matrices
+from stridewise.rounding import ceil_div, round_up
 
 LINE = CACHE_LINE // 4
 
 
 def row_pitch(channels: int) -> int:
     """Words for a tile's channels in a slot. Long rows are kept off a power of two."""
-    pitch = -(-channels // LINE) * LINE
+    pitch = round_up(channels, LINE)
     return pitch + LINE * (pitch % (16 * LINE) == 0)
 
 
@@ -92,7 +92,7 @@ class InputTransform:
     def row(self) -> int:
         """Each piece is written in whole vectors, so there is room for the last one's overhang."""
         *earlier, last = (piece.channels for piece in self.pieces)
-        return row_pitch(self.operands.words(sum(earlier) + -(-last // LINE) * LINE))
+        return row_pitch(self.operands.words(sum(earlier) + round_up(last, LINE)))
 
     def emit(
         self,
@@ -182,7 +182,7 @@ class Product:
         return row_pitch(self.groups * self.group_outputs)
 
     def panels(self, lanes: int) -> int:
-        return -(-self.group_outputs // (self.tile.columns * lanes))
+        return ceil_div(self.group_outputs, self.tile.columns * lanes)
 
     def emit(
         self,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stridewise.codegen import CACHE_LINE
 from stridewise.dtypes import ITEM_BYTES
-from stridewise.lowering.costs import round_up
 from stridewise.lowering.views import Buffer, View
+from stridewise.rounding import round_up
 
 
 def place_buffers(uses: Sequence[Sequence[View]]) -> int:

@@ -8,10 +8,10 @@ from stridewise.dtypes import ITEM_BYTES, Array
 from stridewise.graph import Concat, Graph, Node, Reshape, Shape, Transpose, Value
 from stridewise.graph.fused import IDENTITY
 from stridewise.lowering.constants import Constants, PackingOrder
-from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import PlannedCall
 from stridewise.lowering.strided import map_launch
 from stridewise.lowering.views import Buffer, Order, View, innermost, new_view
+from stridewise.rounding import round_up
 from stridewise.runtime.program import ABSOLUTE_BASE
 
 CROWDED_PITCH_BYTES = 1024

@@ -2,6 +2,7 @@
 
 from stridewise.codegen import Target
 from stridewise.graph.fused import Formula
+from stridewise.rounding import ceil_div
 
 FMAS_PER_CYCLE = 2
 """Vector instructions."""
@@ -21,14 +22,6 @@ LONGEST_TASK_CYCLES = 20_000_000
 
 _ONE_INSTRUCTION = {"add", "subtract", "multiply", "relu", "negate", "abs", "cast"}
 _A_FEW_INSTRUCTIONS = {"leaky_relu", "clip", "minimum", "maximum", "hard_sigmoid", "hard_swish"}
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, step: int) -> int:
-    return ceil_div(number, step) * step
 
 
 def even_share(total: int, most: int, step: int = 1) -> int:

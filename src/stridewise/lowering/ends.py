@@ -11,9 +11,9 @@ from stridewise.graph.fused import ChannelMeans, Formula, NormFactors, as_fused
 from stridewise.kernels.sink import Moment
 from stridewise.kernels.source import Piece
 from stridewise.lowering.context import Context
-from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import Argument
 from stridewise.lowering.views import View, innermost, new_view
+from stridewise.rounding import round_up
 
 SPATIAL_AXES = {0: (), 1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """Which of depth, height and width stand for the axes of each spatial rank.

@@ -10,6 +10,7 @@ from stridewise.codegen import Kernel, Routine, Target
 from stridewise.codegen.kernel import Parameter, TensorParameter, Word
 from stridewise.dtypes import ITEM_BYTES
 from stridewise.lowering.views import View
+from stridewise.rounding import ceil_div
 from stridewise.runtime.program import Words
 
 Argument = int | View | None | tuple["Argument", ...]
@@ -115,7 +116,7 @@ def split_work(
     periods, tasks = [0] * len(cuts), 1
     for number in sorted(range(len(cuts)), key=lambda n: (n == outermost, -n)):
         periods[number] = tasks
-        tasks *= -(-cuts[number][1] // cuts[number][0])
+        tasks *= ceil_div(cuts[number][1], cuts[number][0])
     return tuple((period, *cut) for period, cut in zip(periods, cuts, strict=True)), tasks
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from stridewise.codegen import Routine, Target, jit
 from stridewise.kernels.sequence import Sequencer
 from stridewise.lowering.arena import check_placement, place_buffers
-from stridewise.lowering.costs import round_up
 from stridewise.lowering.launch import PlannedCall, Stint
 from stridewise.lowering.views import View
+from stridewise.rounding import round_up
 from stridewise.runtime import Call, Program
 from stridewise.runtime.program import Words
 

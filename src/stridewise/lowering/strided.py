@@ -11,6 +11,7 @@ from stridewise.lowering import costs
 from stridewise.lowering.launch import Argument, Launch
 from stridewise.lowering.tiling import Tiling, cut, tile_count
 from stridewise.lowering.views import View, coalesce
+from stridewise.rounding import ceil_div
 
 ROW_CYCLES = 3
 SHUFFLE_CYCLES = 4
@@ -38,7 +39,7 @@ def map_launch(target: Target, formula: Formula, operands: Sequence[View], resul
         views = [as_bits(view) for view in views]
     width = views[0].shape[-1]
     rows = result.size // max(width, 1)
-    vectors = rows * costs.ceil_div(width, target.lanes)
+    vectors = rows * ceil_div(width, target.lanes)
     cycles = costs.streaming_cycles(target, moved, moved) + vectors * costs.formula_cycles(formula)
     across = _crossing_axis(views[1:])
     if across is not None:
@@ -67,10 +68,8 @@ def _transposing(
     square = (across, last) if shape[across] >= shape[last] else (last, across)
     order = (*(axis for axis in range(last) if axis != across), *square)
     result, *operands = (view.transposed(order) for view in views)
-    strips = cut(
-        result.shape[-1:], costs.ceil_div(result.shape[-1], MOST_STREAMS), {0: target.lanes}
-    )
-    tasks = costs.ceil_div(costs.wanted_tasks(cycles), tile_count(strips))
+    strips = cut(result.shape[-1:], ceil_div(result.shape[-1], MOST_STREAMS), {0: target.lanes})
+    tasks = ceil_div(costs.wanted_tasks(cycles), tile_count(strips))
     tiles = cut(result.shape[:-1], tasks, {last - 1: target.lanes}) + strips
     kernel = TransposingMap(formula, crossed, along=square.index(last) - 2)
     return _launch(kernel, [result, *operands], tiles, cycles)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from stridewise.graph import Shape
-from stridewise.lowering.costs import ceil_div
+from stridewise.rounding import ceil_div
 
 Tiling = tuple[tuple[int, int], ...]
 """For each axis, the length of a tile and the number of tiles."""

@@ -15,6 +15,7 @@ from stridewise.lowering.ends import Input, Output
 from stridewise.lowering.launch import Argument, Launch
 from stridewise.lowering.tiling import cut, tile_count
 from stridewise.lowering.views import View
+from stridewise.rounding import ceil_div
 
 MOST_UNROLLED_TAPS = 8
 SHORTEST_RUN = 3
@@ -83,7 +84,7 @@ def planar_launch(
     shape, lanes = sink.view.shape, context.target.lanes
     across = axes[2] or Windows.unchanged(shape[4])
     axes = (*axes[:2], across)
-    vectors = math.prod(shape[:4]) * costs.ceil_div(shape[4], run)
+    vectors = math.prod(shape[:4]) * ceil_div(shape[4], run)
     cycles = _cycles(context, source, sink, vectors, 2 * _taps(axes[:2]), 2 * across.taps)
     tiles = cut(shape, costs.wanted_tasks(cycles), {4: run})
     arguments: dict[str, Argument] = {
@@ -104,7 +105,7 @@ def channel_launch(context: Context, kind: str, source: Input, sink: Output, axe
     samples, channels, depth, height, width = view.shape
     writes_planes = kind != "argmax" and not view.is_unit(1) and view.strides[4] == 1 and width > 1
     block = lanes * (1 if kind == "argmax" else 2 if writes_planes else 4)
-    vectors = view.size // channels * costs.ceil_div(channels, lanes)
+    vectors = view.size // channels * ceil_div(channels, lanes)
     cycles = _cycles(context, source, sink, vectors, _taps(axes), 4 * writes_planes)
     steps = {3: block, 4: lanes if writes_planes else 1}
     tiles = cut((samples, depth, height, channels, width), costs.wanted_tasks(cycles), steps)
@@ -118,7 +119,7 @@ def channel_launch(context: Context, kind: str, source: Input, sink: Output, axe
 
 def unpooling_launch(context: Context, gradient: View, places: View, x: View, axes: Axes) -> Launch:
     """The gradient `x` of a max pool's input. All three are volumes with their channels last."""
-    vectors = x.size // x.shape[1] * costs.ceil_div(x.shape[1], context.target.lanes)
+    vectors = x.size // x.shape[1] * ceil_div(x.shape[1], context.target.lanes)
     cycles = vectors * (OUTPUT_CYCLES + 4 * _taps(axes))
     tiles = cut((x.shape[0], *x.shape[2:]), costs.wanted_tasks(cycles))
     arguments = {"gradient": gradient, "places": places, "x": x, "tables": _tables(context, axes)}

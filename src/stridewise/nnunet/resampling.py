@@ -18,6 +18,7 @@ from stridewise.kernels.regrid import Interpolate, Vote
 from stridewise.lowering import costs
 from stridewise.nnunet import taps
 from stridewise.nnunet.taps import CUBIC, Taps
+from stridewise.rounding import ceil_div, round_up
 from stridewise.volumes import boxes
 from stridewise.volumes.blending import Piece
 from stridewise.volumes.launching import Launcher
@@ -116,7 +117,7 @@ def _interpolate(
     planes, rows, columns = tables
     lanes, (channels, *_, width) = launcher.target.lanes, source.shape
     band = None if columns.is_identity else columns.by_vector(lanes)
-    pitch = costs.round_up(width, lanes) | lanes  # an odd number of vectors spreads over the cache
+    pitch = round_up(width, lanes) | lanes  # an odd number of vectors spreads over the cache
     row_cycles = (planes.count * rows.count * width + (band[1].size if band else width)) / lanes
     cycles = row_cycles * channels * len(planes) * len(rows)
     tasks, share = _split_rows(result, cycles)
@@ -142,5 +143,5 @@ def _interpolate(
 def _split_rows(result: Array, cycles: float) -> tuple[int, int]:
     """The number of tasks, and the rows of each."""
     rows = math.prod(result.shape[1:3])
-    share = costs.ceil_div(rows, costs.wanted_tasks(cycles))
-    return costs.ceil_div(rows, share), share
+    share = ceil_div(rows, costs.wanted_tasks(cycles))
+    return ceil_div(rows, share), share

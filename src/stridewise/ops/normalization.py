@@ -83,14 +83,14 @@ def _statistics(mean: Any, variance: Any, from_input: bool) -> dict[str, Any]:
 
 def _by_group(builder: Builder, op: GroupNorm, input: Value, **terms: Value) -> list[Value]:
     c = Composer(builder)
-    x, weight, bias, _, _ = _widened(c, input, terms)
+    x, (weight, bias, _, _) = c.cast(input, "float32"), _in_order(input, terms)
     return [c.cast(recipes.group_norm(c, x, op.groups, weight, bias, op.epsilon), input.dtype)]
 
 
 def _by_channel(builder: Builder, epsilon: float, input: Value, **terms: Value) -> list[Value]:
     """With the running statistics if there are any, or else with the whole batch's."""
     c = Composer(builder)
-    x, weight, bias, mean, variance = _widened(c, input, terms)
+    x, (weight, bias, mean, variance) = c.cast(input, "float32"), _in_order(input, terms)
     if mean and variance:
         y = recipes.batch_norm(c, x, weight, bias, mean, variance, epsilon)
     else:
@@ -98,12 +98,10 @@ def _by_channel(builder: Builder, epsilon: float, input: Value, **terms: Value) 
     return [c.cast(y, input.dtype)]
 
 
-def _widened(
-    c: Composer, input: Value, terms: dict[str, Value]
-) -> tuple[Value, *tuple[Value | None, ...]]:
-    """The input in float32, and each of the terms that a norm may have."""
+def _in_order(input: Value, terms: dict[str, Value]) -> list[Value | None]:
+    """Each of the terms that a norm may have."""
     for name, term in terms.items():
         if term.shape != input.shape[1:2]:
             channels = input.shape[1]
             raise InputError(f"{name} has shape {term.shape}, but there are {channels} channels.")
-    return c.cast(input, "float32"), *map(terms.get, _TERMS)
+    return [terms.get(name) for name in _TERMS]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from stridewise.errors import InputError
-from stridewise.formats.composer import Composer
-from stridewise.graph import AdaptivePool, Builder, Pool, Value, window
+from stridewise.graph import AdaptivePool, Pool
 from stridewise.ops.calling import PerAxis, Spatial, blaming_arguments, side_by_side, whole
 
 OutputSize = int | Sequence[int | None]
@@ -68,13 +66,12 @@ class AveragePool(_SlidingPool):
     ) -> Any:
         with blaming_arguments(self.__name__):
             op = self.pool("average", kernel_size, stride, padding, 1, ceil_mode)
-            if divisor_override is None:
-                op = replace(op, count_padding=bool(count_include_pad))
-                return self.run(side_by_side, (op,), input)
-            if not whole("divisor_override", divisor_override):
-                raise InputError("divisor_override must not be 0.")
-            factor = prod(op.kernel) / divisor_override
-            return self.run(_scaled, (_over_whole_windows(op, self.space(input)), factor), input)
+            op = replace(op, count_padding=bool(count_include_pad))
+            if divisor_override is not None:
+                op = replace(op, divisor=whole("divisor_override", divisor_override))
+                if not op.divisor:
+                    raise InputError("divisor_override must not be 0.")
+            return self.run(side_by_side, (op,), input)
 
 
 class _AdaptivePool(Spatial):
@@ -104,18 +101,3 @@ class AdaptiveMaxPool(_AdaptivePool):
 
 def _with_indices(op: Pool | AdaptivePool, wanted: bool) -> tuple[Pool | AdaptivePool, ...]:
     return (op, replace(op, kind="argmax")) if wanted else (op,)
-
-
-def _over_whole_windows(op: Pool, space: tuple[int, ...]) -> Pool:
-    """The same windows, with any overhang made into padding, so that all have one divisor."""
-    ends = []
-    for size, span, stride, pad in zip(space, op.kernel, op.strides, op.pads_begin, strict=True):
-        last_start = (window.positions(size, span, stride, pad, pad, op.ceil) - 1) * stride - pad
-        ends.append(max(pad, last_start + span - size))
-    return replace(op, pads_end=tuple(ends), ceil=False, count_padding=True)
-
-
-def _scaled(builder: Builder, description: tuple[Pool, float], input: Value) -> list[Value]:
-    op, factor = description
-    mean = builder.add(op, input)
-    return [Composer(builder).apply("multiply", mean, factor)]

@@ -23,6 +23,7 @@ from stridewise.graph import (
 )
 from stridewise.passes.editor import Editor, rewrite, rewriting
 from stridewise.passes.padding import spell_out_padding
+from stridewise.rounding import ceil_div
 
 FEW_CHANNELS = 8
 """Fewer output channels than this leave most lanes of a vector idle."""
@@ -64,7 +65,7 @@ def _phases_in_channels(term: Value, stride: int, editor: Editor) -> Value:
     if term.rank == 1:
         return editor.add(Concat(0), *[term] * stride)
     fan_in, fan_out, *outer, width = term.shape
-    taps, none = -(-width // stride), (0,) * term.rank
+    taps, none = ceil_div(width, stride), (0,) * term.rank
     term = editor.add(Pad(none, (*none[1:], taps * stride - width)), term)
     term = editor.add(Reshape((fan_in, fan_out, *outer, taps, stride)), term)
     term = editor.add(Transpose((0, term.rank - 1, *range(1, term.rank - 1))), term)
@@ -85,7 +86,7 @@ def widen_transposed_conv(node: Node, editor: Editor) -> Value | None:
         _once(term, stride, partial(_phases_in_channels, term, stride, editor)) for term in terms
     ]
     first, skipped = divmod(op.pads_begin[-1], stride)
-    steps = -(-(skipped + width) // stride)
+    steps = ceil_div(skipped + width, stride)
     full = x.shape[-1] + terms[0].shape[-1] - 1
     coarse = replace(
         op,

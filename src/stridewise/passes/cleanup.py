@@ -80,7 +80,8 @@ def drop_identity(node: Node, editor: Editor) -> Value | None:
         case Reduce() as op:
             same = not op.finds_index and all(x.shape[axis] == 1 for axis in op.axes)
         case Pool() as op:
-            same = {*op.kernel, *op.strides} == {1} and not any(op.pads_begin + op.pads_end)
+            is_padded = any(op.pads_begin + op.pads_end)
+            same = {*op.kernel, *op.strides, op.divisor or 1} == {1} and not is_padded
         case Resize() as op:
             same = fixed and set(op.scales) <= {1} and not op.coordinates.startswith("tf_")
         case Expand() | AdaptivePool():

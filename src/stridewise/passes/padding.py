@@ -33,7 +33,7 @@ def absorb_padding(node: Node, editor: Editor) -> Value | None:
     if merged.ceil or max(merged.dilations) > 1 or not reaches:
         return None
     if merged.kind == "average":
-        counted = merged.count_padding or not any(op.pads_begin + op.pads_end)
+        counted = merged.count_padding or merged.divisor or not any(op.pads_begin + op.pads_end)
         if counted and pad.value == 0:
             return editor.add(replace(merged, count_padding=True), *inputs)
     elif merged.kind == "max":

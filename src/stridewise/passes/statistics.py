@@ -27,8 +27,10 @@ def recognize_global_pool(node: Node, editor: Editor) -> Value | None:
     (x,) = node.inputs
     if set(node.output.shape[2:]) != {1}:
         return None
-    if isinstance(op, Pool) and (op.kernel != x.shape[2:] or any(op.pads_begin + op.pads_end)):
-        return None
+    if isinstance(op, Pool):
+        is_padded = any(op.pads_begin + op.pads_end)
+        if op.kernel != x.shape[2:] or is_padded or op.divisor:
+            return None
     return editor.add(Reduce("max" if op.kind == "max" else "mean", tuple(range(2, x.rank))), x)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stridewise.errors import ResourceError
+from stridewise.rounding import round_up
 
 HUGE_PAGE = 2 << 20
 
@@ -24,7 +25,7 @@ def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
     If it is `tight`, it asks for no huge page that it would not fill.
     """
     alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
-    length = max(1, -(-size // alignment) * alignment + alignment - 1)
+    length = max(1, round_up(size, alignment) + alignment - 1)
     try:
         if sys.platform == "win32":
             pages = mmap.mmap(-1, length)

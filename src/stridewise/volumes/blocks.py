@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from stridewise.rounding import ceil_div
 from stridewise.volumes.boxes import Box
 from stridewise.volumes.windows import Windows
 
@@ -45,7 +46,7 @@ def cut_blocks(windows: Windows, workers: int, voxel_bytes: int) -> list[Box]:
 
 def _parts(windows: Windows, axis: int, count: int) -> list[range]:
     starts, size = windows.starts[axis], windows.shape[axis]
-    cuts = {starts[-(-len(starts) * number // count)] for number in range(1, count)}
+    cuts = {starts[ceil_div(len(starts) * number, count)] for number in range(1, count)}
     edges = sorted({0, size} | {cut for cut in cuts if 0 < cut < size})
     return list(itertools.starmap(range, itertools.pairwise(edges)))
 

@@ -14,6 +14,7 @@ from stridewise.errors import InputError, ModelError
 from stridewise.kernels.labels import Decide, Kind
 from stridewise.kernels.tile import TileShape
 from stridewise.lowering import costs
+from stridewise.rounding import ceil_div, round_up
 from stridewise.volumes.launching import Launcher
 from stridewise.volumes.windows import whole_numbers
 
@@ -74,13 +75,13 @@ class Readout:
         features, space = len(sums) - 1, sums.shape[1:]
         voxels, target = math.prod(space), launcher.target
         tile = TileShape(_TILE_ROWS, target.registers // 8)
-        width, rows = tile.columns * target.lanes, costs.round_up(self.classes, tile.rows)
+        width, rows = tile.columns * target.lanes, round_up(self.classes, tile.rows)
         cycles = _CYCLES_PER_SUM * sums.size
         if head is not None:
             cycles += head.size * voxels / (target.lanes * costs.FMAS_PER_CYCLE)
             head = np.concatenate([head, np.zeros((rows - len(head), features + 1), np.float32)])
-        share = costs.round_up(costs.ceil_div(voxels, costs.wanted_tasks(cycles)), width)
-        tasks = costs.ceil_div(voxels, share)
+        share = round_up(ceil_div(voxels, costs.wanted_tasks(cycles)), width)
+        tasks = ceil_div(voxels, share)
         result, _ = Blank(self.dtype.name, (*self.leading, *space), False).allocate()
         faults = np.zeros(tasks + 1, np.uint8)  # a tensor of one element would need its own code
         launcher.run(

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import reduce
-from math import prod
 from operator import lt, sub
 
 from stridewise.errors import UnsupportedError
@@ -118,11 +117,8 @@ def max_pool(c: Call) -> list[Value]:
 
 @converts("LpPool")
 def lp_pool(c: Call) -> Value:
-    op, p = _pool(c, "average", count_padding=True), c.integer("p", 2)
-    if op.ceil:
-        raise UnsupportedError("it has ceil_mode")
-    means = c.add(op, recipes.power(c, c.apply("abs", c[0]), p))
-    return recipes.power(c, c.apply("multiply", means, prod(op.kernel)), 1 / p)
+    summing, p = replace(_pool(c, "average"), divisor=1), c.integer("p", 2)
+    return recipes.power(c, c.add(summing, recipes.power(c, c.apply("abs", c[0]), p)), 1 / p)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

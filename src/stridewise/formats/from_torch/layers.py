@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import torch
@@ -87,22 +87,15 @@ def pool(
     divisor_override: int | None = None,
 ) -> Result:
     rank = int(c.operator[len("max_pool")])
-    kind, ones, pads = (
-        "max" if "max" in c.operator else "average",
-        (1,) * rank,
-        _fixed(padding, rank),
-    )
-    counted = count_include_pad or bool(divisor_override)
-    op = Pool(kind, ones, ones, _fixed(dilation, rank), pads, pads, ceil_mode, counted)
+    kind = "max" if "max" in c.operator else "average"
+    ones, pads = (1,) * rank, _fixed(padding, rank)
+    op = Pool(kind, ones, ones, _fixed(dilation, rank), pads, pads, ceil_mode, count_include_pad)
+    op = replace(op, divisor=divisor_override or 0)
     late = {"kernel": _each(kernel_size, rank), "strides": _each(stride or kernel_size, rank)}
     y = _batched(c, rank, op, x, **late)
     if "indices" in c.operator:
         return y, _batched(c, rank, replace(op, kind="argmax"), x, **late)
-    if not divisor_override:
-        return y
-    if ceil_mode:
-        raise UnsupportedError("it has both divisor_override and ceil_mode")
-    return c.apply("multiply", y, prod(_fixed(kernel_size, rank)) / divisor_override)
+    return y
 
 
 @converts("adaptive_avg_poolNd _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_poolNd")

@@ -21,9 +21,10 @@ from stridewise.lowering.convolution.problem import (
     flattened,
     is_flat,
 )
-from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
 from stridewise.lowering.views import View
+from stridewise.rounding import ceil_div, round_up
 
 SMALL_BLOCK_PIXELS = 48
 GATHER_CYCLES, COPY_CYCLES = 5, 1.5

@@ -11,8 +11,9 @@ from stridewise.lowering.context import Context, Options
 from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.packing import BAND, PANEL
 from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
-from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
+from stridewise.rounding import ceil_div, round_up
 
 MOST_CHANNELS_LAST_CHANNELS = 8
 LONGEST_RUN = 256

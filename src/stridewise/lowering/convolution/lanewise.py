@@ -9,8 +9,9 @@ from stridewise.lowering import costs
 from stridewise.lowering.context import Context, Options
 from stridewise.lowering.convolution import packing
 from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
-from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.launch import Launch, PlannedCall, split_work
+from stridewise.rounding import ceil_div
 
 LONGEST_RUN, LONGEST_RUN_IN_PLACE = 14, 7
 LONGEST_LINE = 112

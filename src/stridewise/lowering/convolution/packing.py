@@ -8,9 +8,10 @@ from stridewise.kernels.pack import Pack
 from stridewise.kernels.transforms import Scheme
 from stridewise.lowering.constants import PackingOrder
 from stridewise.lowering.context import Context
-from stridewise.lowering.costs import ceil_div, wanted_tasks
+from stridewise.lowering.costs import wanted_tasks
 from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.views import Buffer, Order, View, new_view
+from stridewise.rounding import ceil_div
 
 BAND, GROUP, PANEL, INPUT, DEPTH, HEIGHT, WIDTH, LANE = range(8)
 """The axes of packed weights. A band is the groups that one task takes together."""

@@ -14,10 +14,10 @@ from stridewise.dtypes import ITEM_BYTES
 from stridewise.graph.fused import Formula
 from stridewise.kernels.source import Piece
 from stridewise.lowering.context import Context
-from stridewise.lowering.costs import ceil_div
 from stridewise.lowering.ends import Input, Output, Triple
 from stridewise.lowering.launch import Argument, PlannedCall
 from stridewise.lowering.views import View, coalesce
+from stridewise.rounding import ceil_div
 from stridewise.runtime.program import ARENA_BASE
 
 CACHE_WAY_BYTES = 4096

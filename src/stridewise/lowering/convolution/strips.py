@@ -18,10 +18,11 @@ from stridewise.lowering import costs
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.choice import choose
 from stridewise.lowering.convolution.problem import Geometry, Plan, Problem
-from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.ends import Input
 from stridewise.lowering.launch import Launch, PlannedCall, Stint
 from stridewise.lowering.views import Buffer, View, new_view
+from stridewise.rounding import ceil_div, round_up
 
 Box = tuple[range, range]
 """Along depth and height."""

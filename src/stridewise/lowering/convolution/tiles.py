@@ -4,7 +4,8 @@ import functools
 
 from stridewise.codegen import CACHE_LINE, Target
 from stridewise.kernels.tile import UNROLL, TileShape
-from stridewise.lowering.costs import FMAS_PER_CYCLE, ceil_div
+from stridewise.lowering.costs import FMAS_PER_CYCLE
+from stridewise.rounding import ceil_div
 
 FMA_LATENCY = 4
 LOADS_PER_CYCLE = 2

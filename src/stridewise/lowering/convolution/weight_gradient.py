@@ -17,8 +17,9 @@ from stridewise.lowering import costs
 from stridewise.lowering.context import Options
 from stridewise.lowering.convolution import tiles
 from stridewise.lowering.convolution.problem import Window
-from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.ends import Triple
+from stridewise.rounding import ceil_div
 
 MOST_WINOGRAD_POINTS = 256
 BLOCK_CHANNELS = (32, 64, 128)

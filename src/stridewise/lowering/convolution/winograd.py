@@ -29,10 +29,11 @@ from stridewise.lowering.context import Context, Options
 from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, WIDTH
 from stridewise.lowering.convolution.problem import Declined, Geometry, Plan, Problem
-from stridewise.lowering.costs import ceil_div, even_share, round_up
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.ends import Triple
 from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.views import View, new_view, row_major
+from stridewise.rounding import ceil_div, round_up
 
 FEWEST_CHANNELS = 8
 BAND_CHANNELS = 64

@@ -9,6 +9,7 @@ from stridewise.kernels.philox import TASK_ELEMENTS, RandomFill
 from stridewise.lowering.context import Context
 from stridewise.lowering.launch import Launch, PlannedCall
 from stridewise.lowering.views import View, new_view, row_major
+from stridewise.rounding import ceil_div
 
 CYCLES_PER_ELEMENT = 2.0
 
@@ -23,7 +24,7 @@ def random_call(op: Random, out: View) -> PlannedCall:
             "seed": int(np.array(op.seed, np.uint64).view(np.int64)),
             "terms": tuple(terms.view(np.int64).tolist()),
         },
-        tasks=-(-out.size // TASK_ELEMENTS),
+        tasks=ceil_div(out.size, TASK_ELEMENTS),
         cycles=CYCLES_PER_ELEMENT * out.size,
     )
     return PlannedCall("philox", [launch], op.kind)

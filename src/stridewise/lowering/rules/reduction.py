@@ -17,6 +17,7 @@ from stridewise.lowering.context import Context
 from stridewise.lowering.launch import Argument, Launch, PlannedCall
 from stridewise.lowering.tiling import Tiling, cut, tile_count
 from stridewise.lowering.views import View, coalesce, innermost, new_view, row_major
+from stridewise.rounding import ceil_div
 
 LONGEST_FLOAT32_SUM = 256
 """Terms in one lane. Longer sums are kept in float64."""
@@ -54,7 +55,7 @@ class _Sweeping:
 
     def cycles(self, target: Target, per_vector: float, moved_bytes: int) -> float:
         shape, axis = self.views[0].shape, -1 if self.plan.along_rows else self.plan.kept - 1
-        vectors = math.prod(shape) / max(1, shape[axis]) * costs.ceil_div(shape[axis], target.lanes)
+        vectors = math.prod(shape) / max(1, shape[axis]) * ceil_div(shape[axis], target.lanes)
         rows = math.prod(self.kept) * ROW_CYCLES * self.plan.along_rows
         return (
             vectors * per_vector + rows + costs.streaming_cycles(target, moved_bytes, moved_bytes)

@@ -40,8 +40,10 @@ def _sliding(op: Pool, axis: int, size: int, outputs: int) -> Windows:
 
     skipped = taps_before(0)
     counts = taps_before(size) - skipped
-    divisors = taps_before(size + op.pads_end[axis]) if op.count_padding else counts
     firsts = np.clip(starts + skipped * step, 0, size - 1)
+    if op.divisor:  # the axes' divisors are multiplied
+        return Windows(firsts, counts, np.full((1, outputs), 1 if axis else op.divisor), step)
+    divisors = taps_before(size + op.pads_end[axis]) if op.count_padding else counts
     return Windows(firsts, counts, np.maximum(divisors, 1)[None], step)
 
 

@@ -10,9 +10,9 @@ from stridewise.kernels.statistics import CombineFactors, CombineMeans, GatherSt
 from stridewise.lowering import costs, ends
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.problem import flattened, is_flat
-from stridewise.lowering.costs import ceil_div, round_up
 from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.views import View, innermost
+from stridewise.rounding import ceil_div, round_up
 
 MOST_PIXELS_IN_A_PART = 4096
 """A part is summed in float32."""

@@ -9,11 +9,12 @@ from stridewise.lowering import ends
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.problem import Window, flattened, is_flat
 from stridewise.lowering.convolution.weight_gradient import GradientGeometry, choose
-from stridewise.lowering.costs import ceil_div, even_share
+from stridewise.lowering.costs import even_share
 from stridewise.lowering.ends import three_axes
 from stridewise.lowering.launch import Argument, Launch, PlannedCall, split_work
 from stridewise.lowering.rules.reduction import reduce_into
 from stridewise.lowering.views import View, new_view, row_major
+from stridewise.rounding import ceil_div
 
 MOST_TAPS = 7
 """Along one axis, for which code is unrolled. A longer kernel is taken in stretches."""
