@@ -10,6 +10,7 @@ from stridewise.codegen import (
     Kernel,
     Pointer,
     Tensor,
+    choose,
     is_constant,
     minimum,
     unravel,
@@ -24,10 +25,11 @@ from stridewise.kernels.feeds import (
     Window,
     next_position,
 )
+from stridewise.kernels.lookahead import ROUNDS_PER_LINE, UNROLL, Lookahead, RowsAhead, WeightsAhead
 from stridewise.kernels.sink import Position, Sink, SinkArguments
 from stridewise.kernels.source import Piece, SourceArguments, readers
 from stridewise.kernels.tasks import Split, share_of
-from stridewise.kernels.tile import UNROLL, Lookahead, RegisterTile, TileShape, lane_counts
+from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts
 from stridewise.rounding import ceil_div
 
 
@@ -48,6 +50,8 @@ class Direct(Kernel):
     feeding: Feeding
     prefetches: int
     """Requests for the next block of weights, in `UNROLL` steps."""
+    row_prefetches: int
+    """And for the next block of an input that is one matrix."""
 
     def emit(
         self,
@@ -120,7 +124,7 @@ class _Task:
         per_word, words = self.feed.per_word, shape.words(self.channels)
         depth = minimum(shape.words(block.channels), words - c // per_word)
         weights = self._weights(panel) + (tap * words + c // per_word) * self.width
-        lookahead = self._lookahead(weights, panel, taps * depth, pixels, is_last)
+        weights_ahead = self._weights_ahead(weights, panel, taps * depth, pixels, is_last)
         with k.range(0, pixels, shape.rows) as row:
             tile = RegisterTile(k, shape, counts)
             carried = k.scratch + self.kernel.staged_words(k.lanes)
@@ -132,9 +136,8 @@ class _Task:
                 self._prefetch_output(start + row, panel, counts)
             with k.range(taps) as t, self.feed.rows(row, t) as left:
                 right, pitch = weights + t * (words * self.width), self.feed.row_pitch
-                tile.multiply(
-                    left, pitch, right, depth, leftover=words % UNROLL, lookahead=lookahead
-                )
+                ahead = weights_ahead + self._rows_ahead(start + row, panel, c, is_last)
+                tile.multiply(left, pitch, right, depth, leftover=words % UNROLL, lookaheads=ahead)
             for finished in k.either(is_last):
                 if finished:
                     self._write(tile, start + row, pixels - row, panel)
@@ -144,19 +147,30 @@ class _Task:
     def _weights(self, panel: Int) -> Pointer:
         return self.weights.at(self.sample, self.group, panel)
 
-    def _lookahead(
+    def _weights_ahead(
         self, weights: Pointer, panel: Int, steps: Int, pixels: Int, is_last: Bool
-    ) -> Lookahead | None:
+    ) -> list[Lookahead]:
         """Aimed at the weights that follow these: here, or else in the task after this one."""
         if not self.kernel.prefetches:
-            return None
+            return []
         first, stop = self.panels
         pitch = self.weights.strides[2]
         deeper = weights + ((first - panel) * pitch + steps * self.width)
         afterwards = self._weights(stop).only_if(is_last, deeper)
         following = (weights + pitch).only_if(panel + 1 < stop, afterwards)
         pace = ceil_div(self.width, ceil_div(pixels, self.tile.rows))
-        return Lookahead(self.k, following, pace, self.kernel.prefetches)
+        return [WeightsAhead(self.k, following, pace, self.kernel.prefetches)]
+
+    def _rows_ahead(self, pixel: Int, panel: Int, c: Int, is_last: Bool) -> list[Lookahead]:
+        """Aimed at this tile's rows in the next block. The panels share them out."""
+        if not (prefetches := self.kernel.row_prefetches):
+            return []
+        tensor, rows = self.feed.readers[0].tensor, prefetches * ROUNDS_PER_LINE
+        pixel += minimum((panel - self.panels[0]) * rows, max(self.tile.rows - rows, 0))
+        pixel += choose(is_last, self.block.pixels, 0)
+        channel = self.group * self.channels + choose(is_last, 0, c + self.block.channels)
+        first = tensor.at(self.sample, channel, 0, 0, pixel)
+        return [RowsAhead(first, tensor.strides[4], self.feed.per_word, prefetches)]
 
     def _is_flat(self) -> bool:
         return all(is_constant(size, 1) for size in self.sink.output.shape[2:4])

@@ -124,8 +124,9 @@ class CopiedFeed(InPlaceFeed):
                 self._prefetch(reader, pixel + self.group * reader.piece.channels + channel)
 
     def _prefetch(self, reader: Reader, place: Pointer) -> None:
-        """The same place in the next block."""
-        (place + self.block.pixels * reader.tensor.strides[4]).prefetch(level=2)
+        """The same place in the next block. For a lone piece, the tiles' loops see to that."""
+        if len(self.readers) > 1:
+            (place + self.block.pixels * reader.tensor.strides[4]).prefetch(level=2)
 
     def _vectors_in_block(self, reader: Reader, first_channel: Int) -> Iterator[tuple[Int, int]]:
         """The vectors of a piece that have a channel in the block."""

@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen import Emitter, Int, Pointer, Vector, halves
-from stridewise.rounding import ceil_div
-
-UNROLL = 4
+from stridewise.kernels.lookahead import UNROLL, Lookahead
 
 
 class TileShape(NamedTuple):
@@ -42,22 +40,6 @@ def store_operand(shape: TileShape, place: Pointer, values: Vector, count: int) 
     place.cast("uint32").store(halves.pair_up(values))
 
 
-class Lookahead:
-    """Brings the next block of weights into L2 a little at a time, while this one is in use."""
-
-    def __init__(self, k: Emitter, start: Pointer, words_per_step: Int, prefetches: int) -> None:
-        """It makes so many `prefetches` in `UNROLL` steps."""
-        self.place, self.prefetches = k.variable(start), prefetches
-        self.advance = ceil_div(words_per_step * UNROLL, prefetches)
-
-    def step(self, number: int) -> None:
-        for _ in range(
-            number * self.prefetches // UNROLL, (number + 1) * self.prefetches // UNROLL
-        ):
-            self.place.value.prefetch(level=2)
-            self.place.value += self.advance
-
-
 class RegisterTile:
     def __init__(self, k: Emitter, shape: TileShape, counts: Sequence[int]) -> None:
         """`counts` may be fewer than the shape's columns, for the last panel."""
@@ -77,7 +59,7 @@ class RegisterTile:
         depth: Int,
         *,
         leftover: int = 0,
-        lookahead: Lookahead | None = None,
+        lookaheads: Sequence[Lookahead] = (),
     ) -> None:
         """Add left[row, step] * weights[step, column] for `depth` steps. The pitch counts words.
 
@@ -88,8 +70,8 @@ class RegisterTile:
             pixels, panel = left + first, weights + first * self.panel_width
             for step in range(steps):
                 self.step(pixels + step, row_pitch, panel + step * self.panel_width)
-                if lookahead:
-                    lookahead.step(step)
+                for lookahead in lookaheads:
+                    lookahead.step(first, step)
 
     def load(self, source: Pointer, row_pitch: Int) -> None:
         for row, totals in enumerate(self._sums):

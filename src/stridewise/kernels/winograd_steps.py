@@ -20,9 +20,10 @@ from stridewise.codegen import (
 )
 from stridewise.graph.fused import Formula
 from stridewise.kernels.boxes import box_pitches, lines_along, transform_in_place
+from stridewise.kernels.lookahead import WeightsAhead
 from stridewise.kernels.sink import Sink
 from stridewise.kernels.source import Piece, Reader, SourceArguments, readers
-from stridewise.kernels.tile import Lookahead, RegisterTile, TileShape, lane_counts, store_operand
+from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts, store_operand
 from stridewise.kernels.transforms import Scheme, apply_matrix, matrices
 from stridewise.rounding import ceil_div, round_up
 
@@ -200,15 +201,15 @@ class Product:
         with k.range(*panels) as number:
             group, panel = unravel(number, (self.groups, per_group))
             right = weights + number * (depth * width)
-            lookahead = None
+            lookaheads = []
             if self.prefetches:
                 ahead = right + max(depth * width, 2048)
-                lookahead = Lookahead(k, ahead, pace, self.prefetches)
+                lookaheads.append(WeightsAhead(k, ahead, pace, self.prefetches))
             for count in k.piece(panel * width, self.group_outputs, width):
                 with k.range(0, tiles, shape.rows) as row:
                     tile = RegisterTile(k, shape, lane_counts(count, k.lanes))
                     left = inputs.at(0, row) + group * depth
-                    tile.multiply(left, inputs.row, right, depth, lookahead=lookahead)
+                    tile.multiply(left, inputs.row, right, depth, lookaheads=lookaheads)
                     target = outputs.at(0, row) + group * self.group_outputs + panel * width
                     tile.store(target, outputs.row, exact=self.groups > 1)
 

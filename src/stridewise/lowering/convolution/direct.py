@@ -8,6 +8,7 @@ from stridewise.codegen import Target
 from stridewise.dtypes import ITEM_BYTES
 from stridewise.kernels.direct import Direct
 from stridewise.kernels.feeds import Block, Feeding
+from stridewise.kernels.lookahead import ROUNDS_PER_LINE
 from stridewise.kernels.tile import TileShape
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, Options
@@ -139,6 +140,10 @@ def _plans(
     input_bytes = 4 * geometry.samples * math.prod(geometry.inputs) * geometry.channels
     weight_bytes = vectors * lanes * depth * item
     most_rows = max(target.l2_bytes // 4 // (taps * round_up(channels, lanes) * item), tile.rows)
+    ends = (geometry.pieces, geometry.out_channels, geometry.epilogue)
+    prefetches_weights = rows > STREAMING_ROWS
+    is_one_matrix = feeding is not Feeding.GATHERED and len(geometry.pieces) == 1
+    prefetches_rows = prefetches_weights and is_one_matrix
     for task_panels in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
         task_weights = weight_bytes * task_panels // panels
         carry_rows = target.l2_bytes // 4 // (task_panels * tile.columns * lanes * 4)
@@ -164,17 +169,11 @@ def _plans(
             cycles = costs.overlapped(arithmetic, traffic) + staging * sweeps + max(cold, 0) / 4
             if feeding is not Feeding.IN_PLACE and outermost:  # no arithmetic hides a copy's waits
                 cycles += (sweeps - 1) * costs.streaming_cycles(target, moved, moved)
-            ahead = tiles.prefetches(target, tile, block.pixels, all_weights)
-            ahead *= rows > STREAMING_ROWS
-            spec = Direct(
-                geometry.pieces,
-                geometry.out_channels,
-                geometry.epilogue,
-                tile,
-                block,
-                feeding,
-                ahead,
+            ahead = (
+                tiles.prefetches(target, tile, block.pixels, all_weights) * prefetches_weights,
+                ceil_div(tile.rows, task_panels * ROUNDS_PER_LINE) * prefetches_rows,
             )
+            spec = Direct(*ends, tile, block, feeding, *ahead)
             cycles = costs.with_imbalance(target, cycles, tasks)
             yield DirectPlan(cycles, spec, task_pixels, task_panels, outermost), tasks
 

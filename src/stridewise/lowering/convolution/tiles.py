@@ -3,7 +3,8 @@
 import functools
 
 from stridewise.codegen import CACHE_LINE, Target
-from stridewise.kernels.tile import UNROLL, TileShape
+from stridewise.kernels.lookahead import UNROLL
+from stridewise.kernels.tile import TileShape
 from stridewise.lowering.costs import FMAS_PER_CYCLE
 from stridewise.rounding import ceil_div
 

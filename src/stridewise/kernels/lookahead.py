@@ -1,0 +1,47 @@
+"""Prefetches that ride in a register tile's loop, so that its arithmetic hides their waits."""
+
+from typing import Protocol
+
+from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer
+from stridewise.rounding import ceil_div
+
+UNROLL = 4
+"""Steps in one round of that loop."""
+ROUNDS_PER_LINE = CACHE_LINE // (4 * UNROLL)
+
+
+class Lookahead(Protocol):
+    def step(self, first: Int, number: int) -> None:
+        """Called after each step of the round that starts at depth `first`."""
+
+
+class WeightsAhead:
+    """Brings the next block of weights into L2 a little at a time, while this one is in use."""
+
+    def __init__(self, k: Emitter, start: Pointer, words_per_step: Int, prefetches: int) -> None:
+        """It makes so many `prefetches` in a round."""
+        self.place, self.prefetches = k.variable(start), prefetches
+        self.advance = ceil_div(words_per_step * UNROLL, prefetches)
+
+    def step(self, first: Int, number: int) -> None:
+        for _ in range(
+            number * self.prefetches // UNROLL, (number + 1) * self.prefetches // UNROLL
+        ):
+            self.place.value.prefetch(level=2)
+            self.place.value += self.advance
+
+
+class RowsAhead:
+    """Brings rows of the next left operand into L2, at the pace at which the depth is walked.
+
+    A line lasts for several rounds, so each of the `prefetches` serves as many rows in turn.
+    """
+
+    def __init__(self, start: Pointer, row_pitch: Int, per_step: int, prefetches: int) -> None:
+        self.start, self.row_pitch = start, row_pitch
+        self.per_step, self.prefetches = per_step, prefetches
+
+    def step(self, first: Int, number: int) -> None:
+        for turn in range(number, self.prefetches, UNROLL):
+            row = first // UNROLL % ROUNDS_PER_LINE + turn * ROUNDS_PER_LINE
+            (self.start + row * self.row_pitch + first * self.per_step).prefetch(level=2)
