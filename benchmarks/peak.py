@@ -1,6 +1,6 @@
 """The rate of float32 multiply-adds that this CPU sustains: the yardstick of the benchmarks."""
 
-import time
+import timeit
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,18 +25,22 @@ class MultiplyAdds(Kernel):
             (k.scratch + chain * k.lanes).store(total.value)
 
 
+class Peak:
+    """Calling it runs `flops` operations, in some milliseconds."""
+
+    def __init__(self, threads: int) -> None:
+        target, tasks = default_target(), 25 * threads
+        self.flops = 2 * target.lanes * CHAINS * STEPS * tasks
+        code = jit.address_of(Routine(MultiplyAdds(), (), target.isa))
+        cycles, arguments = CHAINS * STEPS * tasks / 2, np.zeros(1, np.int64)
+        call = Call((), "peak", "", self.flops, tasks, cycles, False, (), code, arguments)
+        self._program, self._executor = Program((call,), 0, 4096, 0, ()), Executor(threads)
+
+    def __call__(self) -> None:
+        self._executor.run(self._program, ())
+
+
 def measure_flops(threads: int) -> float:
     """The best of several short runs, in operations per second."""
-    target, tasks = default_target(), 100 * threads
-    flops = 2 * target.lanes * CHAINS * STEPS * tasks
-    code = jit.address_of(Routine(MultiplyAdds(), (), target.isa))
-    cycles = CHAINS * STEPS * tasks / 2
-    call = Call((), "peak", "", flops, tasks, cycles, False, (), code, np.zeros(1, np.int64))
-    program, executor = Program((call,), 0, 4096, 0, ()), Executor(threads)
-
-    def seconds() -> float:
-        start = time.perf_counter()
-        executor.run(program, ())
-        return time.perf_counter() - start
-
-    return flops / min(seconds() for _ in range(15))
+    peak = Peak(threads)
+    return peak.flops / min(timeit.repeat(peak, repeat=60, number=1))

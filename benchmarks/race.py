@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.engines import ENGINES, Problem, Run, Unavailable, pytorch
+from benchmarks.peak import Peak
 from stridewise import settings
 
 TOLERANCE = {"float32": 2e-4, "bfloat16": 3e-2}
@@ -27,6 +28,8 @@ class Result:
     errors: dict[str, float] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
     """Why an engine was not timed."""
+    peak_flops: float | None = None
+    """The CPU's FMA peak in the same rounds, since it swings as the engines' times do."""
 
     def fastest(self, *, ours: bool) -> str | None:
         side = [name for name in self.seconds if name.startswith("stridewise") == ours]
@@ -99,7 +102,9 @@ def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: f
             if ours:
                 problem.model.release()
     if rounds:
-        result.seconds = median_seconds(runs, rounds, **pace)
+        peak = Peak(problem.threads)
+        result.seconds = median_seconds({**runs, "peak": peak}, rounds, **pace)
+        result.peak_flops = peak.flops / result.seconds.pop("peak")
     return result
 
 

@@ -56,7 +56,7 @@ def exit_status(results: list[Result]) -> int:
 
 
 def _cells(result: Result, engines: list[str], peak: float) -> list[str]:
-    ours = result.fastest(ours=True)
+    ours, peak = result.fastest(ours=True), result.peak_flops or peak
     return [
         result.name,
         *(_milliseconds(result.seconds.get(engine)) for engine in engines),

@@ -53,7 +53,9 @@ def test_a_layer_race_from_the_command_line(monkeypatch, tmp_path, capsys):
     assert layer.main() == 0
     (row,) = json.loads((tmp_path / "race.json").read_text())["results"]
     assert row["flops"] == 2 * 8 * 8 * 9 * 7 * 7
-    assert f"{row['speed_up']:.2f}×" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"{row['speed_up']:.2f}×" in printed
+    assert f" {row['flops'] / row['seconds']['stridewise'] / row['peak_flops']:.0%} |" in printed
 
 
 @pytest.mark.long
