@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -84,6 +85,8 @@ class Lanewise(Kernel):
 
     With None there is no ring, and each tap reads the input where it lies.
     """
+    interleaved: int = 1
+    """Sub-grids along the width that take turns in one task: one, or without a ring all of them."""
 
     def groups_per_vector(self, lanes: int) -> int:
         return min(self.groups, lanes // max(self.group_inputs, self.group_outputs))
@@ -93,6 +96,12 @@ class Lanewise(Kernel):
         if self.plane is None:
             return 0, 0
         return self.axes[1].staged(self.plane[0]), self.axes[2].staged(self.plane[1])
+
+    @property
+    def phases_apart(self) -> tuple[int, int, int]:
+        """For each axis, the number of sub-grids that go to different tasks."""
+        depth, height, width = self.axes
+        return depth.phases, height.phases, width.phases // self.interleaved
 
     @property
     def ring_vectors(self) -> int:
@@ -129,18 +138,15 @@ class _Task(ABC):
         (self.reader,) = readers(k, (piece,), source)
         self.sample = share_of(k, splits[0])[0]
         _, self.first_vector, self.stop_vector = share_of(k, splits[1])
+        self.pads, self.lengths = pads, [length for _, length, _ in splits[2:]]
         self.part: Int = 0
-        self.origin: list[Int] = []
-        self.outputs: list[Int] = []
-        for axis, split, size in zip(self.axes, splits[2:], sink.output.shape[2:], strict=True):
+        self.origin: dict[int, Int] = {}
+        self.outputs: dict[int, Int] = {}
+        self.corner: dict[int, Int] = {}
+        for axis, (split, apart) in enumerate(zip(splits[2:], kernel.phases_apart, strict=True)):
             number, length = share_of(k, split)[0], split[1]
-            first = number // axis.phases * length * axis.phases + number % axis.phases
             self.part = self.part * (split[2] // length) + number
-            self.origin.append(first)
-            self.outputs.append(minimum(length, ceil_div(maximum(size - first, 0), axis.phases)))
-        self.corner = [
-            o * a.stride - p for o, a, p in zip(self.origin, self.axes, pads, strict=True)
-        ]
+            self._start_at(axis, number // apart * length * self.axes[axis].phases + number % apart)
 
     def run(self) -> None:
         channels = (self._out_channel(each) for each in (self.first_vector, self.stop_vector))
@@ -150,6 +156,13 @@ class _Task(ABC):
 
     @abstractmethod
     def _walk(self) -> None: ...
+
+    def _start_at(self, axis: int, first: Int) -> None:
+        """Take the sub-grid that has this output first."""
+        left = maximum(self.sink.output.shape[2 + axis] - first, 0)
+        self.origin[axis] = first
+        self.outputs[axis] = minimum(self.lengths[axis], ceil_div(left, self.axes[axis].phases))
+        self.corner[axis] = first * self.axes[axis].stride - self.pads[axis]
 
     def _out_channel(self, vector: Int) -> Int:
         return minimum(vector * self.together, self.kernel.groups) * self.kernel.group_outputs
@@ -200,9 +213,7 @@ class _Task(ABC):
 
     def _write(self, vector: Int, d: Int, h: Int, w: Int, sums: list[Variable[Vector]]) -> None:
         kernel = self.kernel
-        z, y, x = (
-            o + n * a.phases for o, n, a in zip(self.origin, (d, h, w), self.axes, strict=True)
-        )
+        z, y, x = (self.origin[a] + n * self.axes[a].phases for a, n in enumerate((d, h, w)))
         for groups in self.k.piece(vector * self.together, kernel.groups, self.together):
             counts = [groups * kernel.group_outputs]
             with self.sink.channels(self._out_channel(vector), counts) as writer:
@@ -262,16 +273,24 @@ class _InPlaceTask(_Task):
         return not is_constant(self.reader.tensor.shape[3], 1)
 
     def _walk(self) -> None:
-        k, run = self.k, self.kernel.run
-        vectors = self.first_vector, self.stop_vector
+        k, vectors = self.k, (self.first_vector, self.stop_vector)
         if self._is_volume:  # the depth is innermost, so that its taps find their rows in L1
-            with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], run) as w:
+            with k.range(self.outputs[1]) as h, self._runs() as w:
                 with k.range(*vectors) as vector, k.range(self.outputs[0]) as d:
                     self._convolve(vector, d, h, w)
             return
         with k.range(self.outputs[0]) as d, k.range(self.outputs[1]) as h:
-            with k.range(0, self.outputs[2], run) as w, k.range(*vectors) as vector:
+            with self._runs() as w, k.range(*vectors) as vector:
                 self._convolve(vector, d, h, w)
+
+    @contextmanager
+    def _runs(self) -> Iterator[Int]:
+        """A loop along the width. Its sub-grids take turns, so that memory is read in order."""
+        k, first, phases = self.k, self.origin[2], self.kernel.interleaved
+        with k.range(0, self.outputs[2], self.kernel.run) as w, k.range(phases) as phase:
+            self._start_at(2, first + phase)
+            with k.when(phases == 1 or w < self.outputs[2]):
+                yield w
 
     def _convolve(self, vector: Int, d: Int, h: Int, w: Int) -> None:
         """Pixels that usual padding reaches are always checked, and the others only if needed."""
@@ -300,7 +319,7 @@ class _InPlaceTask(_Task):
         row, pitch = tensor.at(self.sample, 0, z, y), tensor.strides[4]
         pixel = row + start * pitch + width.distance(x) * pitch
         next_run = width.distance(self.kernel.run * width.step) * pitch
-        (pixel + channel + next_run).prefetch(level=2 if self._is_volume else 1)
+        (pixel + channel + next_run).prefetch(level=2)
         if x in known_inside:
             return load(pixel)
         exists = within(start + width.distance(x), tensor.shape[4])

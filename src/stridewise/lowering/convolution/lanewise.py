@@ -18,6 +18,8 @@ LONGEST_LINE = 112
 STAGING_CYCLES = 2
 MOST_REREADS, MOST_DILATED_REREADS = 5, 8
 """If an input pixel would be loaded more often than this, staging it is worth its cost."""
+MOST_INTERLEAVED_GROUPS = 128
+"""Wider pixels are streams of their own, which lose nothing when their neighbours are skipped."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class LanewisePlan(Plan):
         task_vectors, depth = self._cuts(geometry, target, vectors)
         lengths = (depth, *self.plane)
         blocks = [
-            axis.phases * ceil_div(size, axis.phases * length)
-            for axis, size, length in zip(spec.axes, geometry.outputs, lengths, strict=True)
+            spec.phases_apart[axis] * ceil_div(size, spec.axes[axis].phases * lengths[axis])
+            for axis, size in enumerate(geometry.outputs)
         ]
         space = [(length, count * length) for length, count in zip(lengths, blocks, strict=True)]
         splits, tasks = split_work(
@@ -84,6 +86,7 @@ class LanewisePlan(Plan):
         columns = geometry.samples * spec.axes[0].phases
         for size, length in zip(geometry.outputs[1:], self.plane, strict=True):
             columns *= ceil_div(size, length)
+        columns = ceil_div(columns, spec.interleaved)
         wanted = ceil_div(costs.wanted_tasks(self.cycles / 4), columns)
         if spec.plane is None:  # whole pixels are read in the order in which they lie
             shortest = min(min(columns, 3) * spec.axes[0].taps, planes // 2)
@@ -116,7 +119,9 @@ def lanewise(geometry: Geometry, options: Options) -> list[Plan] | Declined:
     if 4 * target.lanes * spec.ring_vectors > target.l3_bytes:
         return Declined("its window would not fit in the cache")
     if _reads_in_place(spec):
-        spec = replace(spec, run=even_share(sizes[2], min(LONGEST_RUN_IN_PLACE, room)), plane=None)
+        run = even_share(sizes[2], min(LONGEST_RUN_IN_PLACE, room))
+        interleaved = width.phases if geometry.groups <= MOST_INTERLEAVED_GROUPS else 1
+        spec = replace(spec, run=run, plane=None, interleaved=interleaved)
     else:
         spec = _with_largest_plane(spec, target, sizes)
     plane = spec.plane or _plane_in_place(spec, target, sizes)
@@ -146,7 +151,7 @@ def _reads_in_place(spec: Lanewise) -> bool:
 def _plane_in_place(spec: Lanewise, target: Target, sizes: list[int]) -> tuple[int, int]:
     """One whose input stays in L2 for as long as the depth taps need it."""
     depth, height, width = spec.axes
-    room = target.l2_bytes // 4 // (4 * spec.groups * depth.taps * width.step)
+    room = target.l2_bytes // 4 // (4 * spec.groups * depth.taps * width.step * spec.interleaved)
     line = even_share(sizes[2], room // height.taps, spec.run)
     wanted = 2 + 3 * (height.taps - height.step)  # so that the halo is a small part
     return even_share(sizes[1], min(wanted, room // (line * height.step))), line
