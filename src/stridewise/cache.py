@@ -1,7 +1,8 @@
 """The disposable store on disk for object code, packed weights and simplified graphs.
 
-An entry is a file: a header that holds a checksum, then the payload. It appears by renaming and
-never changes, so processes need no lock, and a map stays valid even after its file is evicted.
+An entry is a file: the payload, then a seal that holds its checksum. In that order the payload is
+one aligned write, which the system can keep on huge pages. An entry appears by renaming and never
+changes, so processes need no lock, and a map stays valid even after its file is evicted.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from stridewise.version import VERSION
 
 LIMIT_BYTES = 8 << 30
 
-_HEADER_BYTES = 64  # keeps the payload aligned to a cache line
+_SEAL_BYTES = 64
 _SUFFIX = ".stridewise"  # the folder is the user's choice, so only such files are ever deleted
 _TRIMS_PER_LIMIT = 16
 
@@ -53,18 +54,18 @@ def digest(*parts: str | bytes | memoryview) -> str:
 
 
 def load(kind: str, key: str) -> memoryview | None:
-    """A read-only map of the payload, aligned to 64 bytes. None if it is absent or damaged."""
+    """A read-only map of the payload, aligned to a page. None if it is absent or damaged."""
     path = _path(kind, key)
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if status.st_size < _HEADER_BYTES or not _is_trusted(status):
+            if status.st_size < _SEAL_BYTES or not _is_trusted(status):
                 return None
-            content = memoryview(map_file(file))
+            content = map_file(file)
     except OSError:
         return None
-    payload = content[_HEADER_BYTES:]
-    if content[:_HEADER_BYTES] != _header(path, payload):
+    payload = content[:-_SEAL_BYTES]
+    if content[-_SEAL_BYTES:] != _seal(path, payload):
         return None
     with suppress(OSError):
         os.utime(path)  # eviction goes by this time
@@ -74,14 +75,14 @@ def load(kind: str, key: str) -> memoryview | None:
 def store(kind: str, key: str, payload: bytes | memoryview) -> None:
     """Keep the payload if possible. A folder that cannot take it costs one warning."""
     folder, path = settings.cache_folder(), _path(kind, key)
-    size = _HEADER_BYTES + memoryview(payload).nbytes
+    size = memoryview(payload).nbytes + _SEAL_BYTES
     if size > LIMIT_BYTES // 2:
         return
     try:
         for level in (folder, path.parent):
             level.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_room(folder, size)
-        _write_atomically(path, _header(path, payload), payload)
+        _write_atomically(path, payload, _seal(path, payload))
     except OSError as error:
         if folder not in _unwritable:
             _unwritable.add(folder)
@@ -139,8 +140,8 @@ def _path(kind: str, key: str) -> Path:
     return settings.cache_folder() / kind / (digest(_package_digest(), kind, key) + _SUFFIX)
 
 
-def _header(path: Path, payload: bytes | memoryview) -> bytes:
-    return f"stridewise {digest(path.name, payload)}".encode().ljust(_HEADER_BYTES)
+def _seal(path: Path, payload: bytes | memoryview) -> bytes:
+    return f"stridewise {digest(path.name, payload)}".encode().ljust(_SEAL_BYTES)
 
 
 def _is_trusted(status: os.stat_result) -> bool:

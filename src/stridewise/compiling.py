@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from stridewise.model import Model
 from stridewise.options import Options
 
 _WORTH_MAPPING_BYTES = 1 << 20
-_EXTERNAL_DATA_MARK = b"\x0a\x08location"  # how ONNX's encoding names a file of weights
+_EXTERNAL_DATA_MARK = re.compile(b"\x0a\x08location")  # how ONNX's encoding names a file of weights
 
 
 def compile(
@@ -59,10 +60,10 @@ def load(
 def _simplified(source: Any, example: Any, dynamic: bool) -> Imported:
     """The simplified graph, with its weights mapped from the cache where that can take them."""
     content = _content(source) if example is None else None
-    key = None if content is None else cache.digest(memoryview(content), str(dynamic))
+    key = None if content is None else cache.digest(content, str(dynamic))
     if key and (known := cache.load("graph", key)):
         return saved.from_bytes(known)
-    stands_alone = content is not None and content.find(_EXTERNAL_DATA_MARK) < 0
+    stands_alone = content is not None and not _EXTERNAL_DATA_MARK.search(content)
     del content  # its pages would count towards the peak
 
     imported = formats.read(source, example, dynamic=dynamic)
@@ -78,9 +79,9 @@ def _simplified(source: Any, example: Any, dynamic: bool) -> Imported:
     return imported if known is None else saved.from_bytes(known)
 
 
-def _content(source: Any) -> Any:
+def _content(source: Any) -> memoryview | None:
     """The bytes of a source that has them."""
     if isinstance(source, str | os.PathLike):
         with files.blaming(source):
             return files.mapped(source)
-    return source if isinstance(source, bytes) else None
+    return memoryview(source) if isinstance(source, bytes) else None

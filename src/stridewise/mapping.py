@@ -7,29 +7,44 @@ import mmap
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
+HUGE_PAGE = 2 << 20
+
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
-def map_file(file: BinaryIO) -> mmap.mmap:
+def map_file(file: BinaryIO) -> memoryview:
     """Map all of a file that is not empty. The map outlives `file`, and holds no descriptor.
 
     A model has hundreds of packed weights, and a process often only 1,024 descriptors.
     """
     if sys.platform == "win32":
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     # Before 3.13, Python's own file maps keep a descriptor. So let Python own an anonymous
     # range, and put the file in its place.
     size = os.fstat(file.fileno()).st_size
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    address = np.frombuffer(pages, np.uint8).ctypes.data
+    alignment = HUGE_PAGE if size >= HUGE_PAGE else 1
+    pages = mmap.mmap(-1, size + alignment - 1, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    start = np.frombuffer(pages, np.uint8).ctypes.data
+    skipped = -start % alignment
+    address = start + skipped
     flags = mmap.MAP_SHARED | _MAP_FIXED
     if _libc_mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
-    return pages
+    if alignment > 1:
+        ask_for_huge_pages(pages, skipped + size)
+    return memoryview(pages)[skipped : skipped + size]
+
+
+def ask_for_huge_pages(pages: mmap.mmap, length: int) -> None:
+    """For the first `length` bytes. It is only a hint, which not every system takes."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, length)
 
 
 def drop_pages(views: Iterable[object]) -> None:

@@ -1,7 +1,6 @@
 """Models in other forms, to and from a graph. torch and onnx are imported only when needed."""
 
 import io
-import mmap
 import os
 import sys
 from pathlib import Path
@@ -29,7 +28,7 @@ def read(source: Any, example: Any = None, *, dynamic: bool = False) -> Imported
         content = bytes(source)
         with files.blaming("<bytes>"):
             files.refuse_non_models(content[:32])
-            return _read_content(content, None, examples, dynamic)
+            return _read_content(memoryview(content), None, examples, dynamic)
     if (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
         from stridewise.formats import from_onnx
 
@@ -50,14 +49,14 @@ def read(source: Any, example: Any = None, *, dynamic: bool = False) -> Imported
 
 
 def _read_content(
-    content: bytes | mmap.mmap, path: Path | None, examples: tuple[Any, ...], dynamic: bool
+    content: memoryview, path: Path | None, examples: tuple[Any, ...], dynamic: bool
 ) -> Imported:
     if tensor_file.looks_like(content[:9]):
-        return saved.from_bytes(memoryview(content))
+        return saved.from_bytes(content)
     if content[:2] != b"PK":
         from stridewise.formats import from_onnx
 
-        model = from_onnx.parse(memoryview(content))
+        model = from_onnx.parse(content)
         return from_onnx.read(model, path, [np.ndim(x) for x in examples])
     with path.open("rb") if path else io.BytesIO(content) as archive:
         is_script = files.is_torchscript(archive)

@@ -1,6 +1,5 @@
 """Opening a model's file, telling from its content what kind it is, and replacing a file."""
 
-import mmap
 import os
 import secrets
 import zipfile
@@ -35,7 +34,7 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ModelError(f"cannot load {quoted(os.fspath(path))}: {error}") from error.__cause__
 
 
-def mapped(path: str | os.PathLike[str]) -> mmap.mmap:
+def mapped(path: str | os.PathLike[str]) -> memoryview:
     require(os.path.exists(path), "there is no such file")
     require(os.path.isfile(path), "it is not a file")
     try:

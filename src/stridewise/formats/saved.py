@@ -40,7 +40,7 @@ def write(imported: Imported, path: str | os.PathLike[str]) -> None:
 def read(path: str | os.PathLike[str]) -> Imported:
     """The model in a file, with its weights mapped and not copied."""
     with blaming(path):
-        return from_bytes(memoryview(mapped(path)))
+        return from_bytes(mapped(path))
 
 
 def to_bytes(imported: Imported) -> bytes:

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stridewise.errors import ResourceError
+from stridewise.mapping import HUGE_PAGE, ask_for_huge_pages
 from stridewise.rounding import round_up
-
-HUGE_PAGE = 2 << 20
 
 Bytes = NDArray[np.uint8]
 
@@ -37,10 +36,8 @@ def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
         ) from error
     whole = np.frombuffer(pages, np.uint8)
     skipped = -whole.ctypes.data % alignment
-    if alignment > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
-        advised = skipped + size - size % HUGE_PAGE if tight else length
-        with contextlib.suppress(OSError):  # only a hint
-            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
+    if alignment > 1:
+        ask_for_huge_pages(pages, skipped + size - size % HUGE_PAGE if tight else length)
     return whole[skipped : skipped + size]
 
 
