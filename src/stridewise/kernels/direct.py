@@ -156,10 +156,12 @@ class _Task:
         first, stop = self.panels
         pitch = self.weights.strides[2]
         deeper = weights + ((first - panel) * pitch + steps * self.width)
-        afterwards = self._weights(stop).only_if(is_last, deeper)
+        _, groups, panels, _ = self.weights.shape
+        more_follow = (stop < panels) | (self.group + 1 < groups)
+        afterwards = self._weights(choose(more_follow, stop, first)).only_if(is_last, deeper)
         following = (weights + pitch).only_if(panel + 1 < stop, afterwards)
-        pace = ceil_div(self.width, ceil_div(pixels, self.tile.rows))
-        return [WeightsAhead(self.k, following, pace, self.kernel.prefetches)]
+        tiles = ceil_div(pixels, self.tile.rows)
+        return [WeightsAhead(self.k, following, self.width, tiles, self.kernel.prefetches)]
 
     def _rows_ahead(self, pixel: Int, panel: Int, c: Int, is_last: Bool) -> list[Lookahead]:
         """Aimed at this tile's rows in the next block. The panels share them out."""

@@ -1,9 +1,11 @@
-"""Prefetches that ride in a register tile's loop, so that its arithmetic hides their waits."""
+"""Prefetches that ride in a register tile's loop, so that its arithmetic hides their waits.
+
+They must keep to mapped memory. One that strays does not fault, but walks the page tables each time.
+"""
 
 from typing import Protocol
 
 from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer
-from stridewise.rounding import ceil_div
 
 UNROLL = 4
 """Steps in one round of that loop."""
@@ -18,10 +20,10 @@ class Lookahead(Protocol):
 class WeightsAhead:
     """Brings the next block of weights into L2 a little at a time, while this one is in use."""
 
-    def __init__(self, k: Emitter, start: Pointer, words_per_step: Int, prefetches: int) -> None:
-        """It makes so many `prefetches` in a round."""
-        self.place, self.prefetches = k.variable(start), prefetches
-        self.advance = ceil_div(words_per_step * UNROLL, prefetches)
+    def __init__(self, k: Emitter, start: Pointer, width: int, tiles: Int, prefetches: int) -> None:
+        """So many `tiles` share out a panel of this `width`, with so many `prefetches` a round."""
+        self.place, self.prefetches = k.variable(start.cast("uint8")), prefetches
+        self.advance = 4 * width * UNROLL // (tiles * prefetches)
 
     def step(self, first: Int, number: int) -> None:
         for _ in range(

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen import Emitter, Int, Pointer, Vector, halves
+from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector, halves
 from stridewise.kernels.lookahead import UNROLL, Lookahead
+
+WORDS_AHEAD = 256
+"""So far on, a panel is fetched into L1. Not every CPU does that in time by itself."""
 
 
 class TileShape(NamedTuple):
@@ -70,6 +73,7 @@ class RegisterTile:
             pixels, panel = left + first, weights + first * self.panel_width
             for step in range(steps):
                 self.step(pixels + step, row_pitch, panel + step * self.panel_width)
+                self._fetch_ahead(panel, step)
                 for lookahead in lookaheads:
                     lookahead.step(first, step)
 
@@ -84,6 +88,13 @@ class RegisterTile:
             for column, (total, count) in enumerate(zip(totals, self.counts, strict=True)):
                 place = target + row * row_pitch + column * self.k.lanes
                 place.store(total, count if exact else None)
+
+    def _fetch_ahead(self, panel: Pointer, step: int) -> None:
+        """One request for each line's worth of weights that this step has used."""
+        first = step * self.panel_width
+        for word in range(first, first + len(self.counts) * self.k.lanes):
+            if word % (CACHE_LINE // 4) == 0:
+                (panel + word + WORDS_AHEAD).prefetch()
 
     def _stretches(self, depth: Int, leftover: int) -> Iterator[tuple[Int, int]]:
         k = self.k

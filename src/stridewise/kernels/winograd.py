@@ -54,8 +54,8 @@ class FusedWinograd(Kernel):
             self.inputs.emit(k, source, pads, place(tile), band, before.moved(0, tile))
         with k.range(tiling.points) as point:
             panels = (0, self.product.groups * self.product.panels(k.lanes))
-            left, right = before.moved(point, 0), weights.at(band, point)
-            self.product.emit(k, left, right, after.moved(point, 0), stop - first, panels)
+            left, target = before.moved(point, 0), after.moved(point, 0)
+            self.product.emit(k, left, weights, band, point, target, stop - first, panels)
         with k.range(stop - first) as tile:
             self.outputs.emit(k, after.moved(0, tile), output, place(tile), band)
 
@@ -109,7 +109,7 @@ class WinogradProducts(Kernel):
         left = _slots(inputs, band, self.input_row).moved(point, first)
         target = _slots(outputs, band, self.product.row).moved(point, first)
         panels = (first_panel, stop_panel)
-        self.product.emit(k, left, weights.at(band, point), target, stop - first, panels)
+        self.product.emit(k, left, weights, band, point, target, stop - first, panels)
 
 
 @dataclass(frozen=True)

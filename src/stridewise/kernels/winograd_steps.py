@@ -11,6 +11,7 @@ from stridewise.codegen import (
     Emitter,
     Int,
     Pointer,
+    Tensor,
     choose,
     dot,
     maximum,
@@ -20,7 +21,7 @@ from stridewise.codegen import (
 )
 from stridewise.graph.fused import Formula
 from stridewise.kernels.boxes import box_pitches, lines_along, transform_in_place
-from stridewise.kernels.lookahead import WeightsAhead
+from stridewise.kernels.lookahead import Lookahead, WeightsAhead
 from stridewise.kernels.sink import Sink
 from stridewise.kernels.source import Piece, Reader, SourceArguments, readers
 from stridewise.kernels.tile import RegisterTile, TileShape, lane_counts, store_operand
@@ -28,6 +29,7 @@ from stridewise.kernels.transforms import Scheme, apply_matrix, matrices
 from stridewise.rounding import ceil_div, round_up
 
 LINE = CACHE_LINE // 4
+LEAST_WORDS_AHEAD = 2048
 
 
 def row_pitch(channels: int) -> int:
@@ -189,7 +191,9 @@ class Product:
         self,
         k: Emitter,
         inputs: Slots,
-        weights: Pointer,
+        weights: Tensor,
+        band: Int,
+        point: Int,
         outputs: Slots,
         tiles: Int,
         panels: tuple[Int, Int],
@@ -197,14 +201,11 @@ class Product:
         """Multiply the first slot. Whole register tiles are read and written, even past `tiles`."""
         shape, width = self.tile, self.tile.columns * k.lanes
         depth, per_group = shape.words(self.group_inputs), self.panels(k.lanes)
-        pace = ceil_div(width, ceil_div(tiles, shape.rows))
+        matrix = band * weights.strides[0] + point * weights.strides[1]
         with k.range(*panels) as number:
             group, panel = unravel(number, (self.groups, per_group))
-            right = weights + number * (depth * width)
-            lookaheads = []
-            if self.prefetches:
-                ahead = right + max(depth * width, 2048)
-                lookaheads.append(WeightsAhead(k, ahead, pace, self.prefetches))
+            offset = matrix + number * (depth * width)
+            right, lookaheads = weights.at() + offset, self._lookaheads(k, weights, offset, tiles)
             for count in k.piece(panel * width, self.group_outputs, width):
                 with k.range(0, tiles, shape.rows) as row:
                     tile = RegisterTile(k, shape, lane_counts(count, k.lanes))
@@ -212,6 +213,16 @@ class Product:
                     tile.multiply(left, inputs.row, right, depth, lookaheads=lookaheads)
                     target = outputs.at(0, row) + group * self.group_outputs + panel * width
                     tile.store(target, outputs.row, exact=self.groups > 1)
+
+    def _lookaheads(self, k: Emitter, weights: Tensor, offset: Int, tiles: Int) -> list[Lookahead]:
+        """Aimed at a later panel. After the last comes the first, which the next task needs."""
+        if not self.prefetches:
+            return []
+        width = self.tile.columns * k.lanes
+        later = offset + round_up(LEAST_WORDS_AHEAD, self.tile.words(self.group_inputs) * width)
+        total = weights.shape[0] * weights.shape[1] * weights.strides[1]
+        start = weights.at() + choose(later < total, later, later - total)
+        return [WeightsAhead(k, start, width, ceil_div(tiles, self.tile.rows), self.prefetches)]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from stridewise import cache
 from stridewise.dtypes import ITEM_BYTES, Array
 from stridewise.graph import Value
+from stridewise.kernels.tile import WORDS_AHEAD
 from stridewise.lowering.launch import Launch
 from stridewise.lowering.views import Buffer, View
 from stridewise.mapping import drop_pages
@@ -66,9 +67,11 @@ class Constants:
         drop_pages(buffer.data for forms in all_forms for buffer in list(forms.values()))
 
     def _pack(self, order: PackingOrder) -> Array:
-        data = pages.allocate(order.size, "A layer's packed weights")
-        self._run(order.packer(_buffer_of(data)))
-        return data
+        margin = 4 * WORDS_AHEAD if order.size < SMALLEST_CACHED_BYTES else 0
+        data = pages.allocate(order.size + margin, "A layer's packed weights")
+        data[order.size :] = 0  # prefetches get this far, and are slow where there is no page
+        self._run(order.packer(_buffer_of(data[: order.size])))
+        return data[: order.size]
 
     def _through_cache(self, order: PackingOrder) -> Buffer:
         key = _digest(order.weights, order.key)

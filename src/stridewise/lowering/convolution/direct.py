@@ -8,7 +8,7 @@ from stridewise.codegen import Target
 from stridewise.dtypes import ITEM_BYTES
 from stridewise.kernels.direct import Direct
 from stridewise.kernels.feeds import Block, Feeding
-from stridewise.kernels.lookahead import ROUNDS_PER_LINE
+from stridewise.kernels.lookahead import ROUNDS_PER_LINE, UNROLL
 from stridewise.kernels.tile import TileShape
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, Options
@@ -35,6 +35,9 @@ WIDE_PADDING_SHARE = 0.85
 NARROW_PANEL = 4
 STREAMING_ROWS = 2
 """With no more, there is too little arithmetic to hide a prefetch of the weights behind."""
+LONG_STAY_ROWS = 384
+"""If a core takes so many through weights that stay in its L2, one wait for them costs little."""
+PREFETCH_CYCLES = 0.3
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,7 @@ def _plans(
     live = geometry.live_share(0) * geometry.live_share(1) * geometry.live_share(2, tile.rows)
     finishing = 1 + costs.formula_cycles(geometry.epilogue)
     arithmetic = copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
+    rounds = copies * ceil_div(rows, tile.rows) * panels * tile.words(depth) * live / UNROLL
     staging = copies * rows * geometry.taps * _staging_cycles(geometry, target, feeding)
     input_bytes = 4 * geometry.samples * math.prod(geometry.inputs) * geometry.channels
     weight_bytes = vectors * lanes * depth * item
@@ -144,10 +148,12 @@ def _plans(
     prefetches_weights = rows > STREAMING_ROWS
     is_one_matrix = feeding is not Feeding.GATHERED and len(geometry.pieces) == 1
     prefetches_rows = prefetches_weights and is_one_matrix
+    stays_long = geometry.pixels >= LONG_STAY_ROWS * target.cores
     for task_panels in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
         task_weights = weight_bytes * task_panels // panels
         carry_rows = target.l2_bytes // 4 // (task_panels * tile.columns * lanes * 4)
         is_resident = task_weights <= target.l2_bytes // 2
+        looks_ahead = prefetches_weights and not (is_resident and stays_long)
         limit = SMALL_BLOCK_PIXELS if is_resident else max(carry_rows, SMALL_BLOCK_PIXELS)
         for cut in {even_share(rows, rows >> halvings, tile.rows) for halvings in range(12)}:
             block = Block(even_share(cut, min(limit, most_rows), tile.rows), taps, channels)
@@ -170,9 +176,10 @@ def _plans(
             if feeding is not Feeding.IN_PLACE and outermost:  # no arithmetic hides a copy's waits
                 cycles += (sweeps - 1) * costs.streaming_cycles(target, moved, moved)
             ahead = (
-                tiles.prefetches(target, tile, block.pixels, all_weights) * prefetches_weights,
+                tiles.prefetches(target, tile, block.pixels, all_weights) * looks_ahead,
                 ceil_div(tile.rows, task_panels * ROUNDS_PER_LINE) * prefetches_rows,
             )
+            cycles += rounds * sum(ahead) * PREFETCH_CYCLES
             spec = Direct(*ends, tile, block, feeding, *ahead)
             cycles = costs.with_imbalance(target, cycles, tasks)
             yield DirectPlan(cycles, spec, task_pixels, task_panels, outermost), tasks
