@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stridewise import cache
+from stridewise.mapping import HUGE_PAGE, drop_pages
 
 PAYLOAD = bytes(range(256)) * 40
 
@@ -31,6 +32,15 @@ def test_an_entry_comes_back_read_only_and_aligned():
     assert view.readonly
     assert np.frombuffer(view, np.uint8).ctypes.data % 64 == 0
     assert cache.load("weights", "key") is None
+
+
+def test_a_large_entry_starts_on_a_huge_page_and_can_leave_memory():
+    payload = bytes(range(251)) * 20_000
+    cache.store("weights", "key", payload)
+    view = cache.load("weights", "key")
+    assert np.frombuffer(view, np.uint8).ctypes.data % HUGE_PAGE == 0
+    drop_pages([view])
+    assert view == payload
 
 
 def test_digests_keep_their_parts_apart():

@@ -53,7 +53,7 @@ def _read_content(
 ) -> Imported:
     if tensor_file.looks_like(content[:9]):
         return saved.from_bytes(content)
-    if content[:2] != b"PK":
+    if bytes(content[:2]) != b"PK":
         from stridewise.formats import from_onnx
 
         model = from_onnx.parse(content)

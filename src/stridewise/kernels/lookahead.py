@@ -1,6 +1,6 @@
 """Prefetches that ride in a register tile's loop, so that its arithmetic hides their waits.
 
-They must keep to mapped memory. One that strays does not fault, but walks the page tables each time.
+They keep to mapped memory: one that strays does not fault, but walks the page tables each time.
 """
 
 from typing import Protocol
