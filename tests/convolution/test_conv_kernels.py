@@ -28,6 +28,8 @@ CASES = {
     "depthwise": [
         "2x54x5x9x17 g54 k3 p1",
         "1x21x19x23 g21 k5 p4 d2",
+        "2x7x9x47 g7 k3 p3 d3",
+        "1x137x5x19 g137 k3 p2 d2",
         "1x71x18x31 g71 k3 p1 s2",
         "1x7x15x16 o21 g7 k3x13 p2x6 s4x3 d2",
         "1x21x9x8x23 g21 k3 p2 d2",

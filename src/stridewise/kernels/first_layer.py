@@ -60,6 +60,7 @@ class FirstLayer(Kernel):
                     panel = weights.at(lines.group, first_channel // panel_width)
                     for term, place in lines.steps(start, x):
                         tile.step(k.scratch + place, self.run.stride, panel + term * panel_width)
+                        tile.fetch_ahead(panel + term * panel_width)
                     channel = lines.group * self.out_channels + first_channel
                     with sink.channels(channel, tile.counts) as writer:
                         writer.put_run((lines.sample, d, h, w + x), tile.sums, remaining - x)

@@ -24,7 +24,7 @@ from stridewise.codegen import (
 )
 from stridewise.codegen.lookups import look_up
 from stridewise.graph.fused import Formula
-from stridewise.kernels.sink import Sink, SinkArguments
+from stridewise.kernels.sink import Position, Sink, SinkArguments
 from stridewise.kernels.source import Piece, SourceArguments, readers
 from stridewise.kernels.tasks import Split, share_of
 from stridewise.rounding import ceil_div
@@ -157,6 +157,10 @@ class _Task(ABC):
     @abstractmethod
     def _walk(self) -> None: ...
 
+    @property
+    def _is_volume(self) -> bool:
+        return not is_constant(self.reader.tensor.shape[3], 1)
+
     def _start_at(self, axis: int, first: Int) -> None:
         """Take the sub-grid that has this output first."""
         left = maximum(self.sink.output.shape[2 + axis] - first, 0)
@@ -169,6 +173,10 @@ class _Task(ABC):
 
     def _input(self, axis: int, staged: Int) -> Int:
         return self.corner[axis] + self.axes[axis].distance(staged)
+
+    def _output(self, *place: Int) -> Position:
+        z, y, x = (self.origin[a] + n * self.axes[a].phases for a, n in enumerate(place))
+        return self.sample, z, y, x
 
     def _has(self, axis: int, staged: Int) -> Bool:
         return within(self._input(axis, staged), self.reader.tensor.shape[2 + axis])
@@ -212,13 +220,12 @@ class _Task(ABC):
                         total.value = pixel.fma(factors[tap], total.value)
 
     def _write(self, vector: Int, d: Int, h: Int, w: Int, sums: list[Variable[Vector]]) -> None:
-        kernel = self.kernel
-        z, y, x = (self.origin[a] + n * self.axes[a].phases for a, n in enumerate((d, h, w)))
+        kernel, first = self.kernel, self._output(d, h, w)
         for groups in self.k.piece(vector * self.together, kernel.groups, self.together):
             counts = [groups * kernel.group_outputs]
             with self.sink.channels(self._out_channel(vector), counts) as writer:
                 rows, valid = [[total.value] for total in sums], self.outputs[2] - w
-                writer.put_run((self.sample, z, y, x), rows, valid, self.axes[2].phases)
+                writer.put_run(first, rows, valid, self.axes[2].phases)
 
 
 class _StagedTask(_Task):
@@ -230,7 +237,13 @@ class _StagedTask(_Task):
             with k.range(first_new, depth.staged(d + 1)) as plane, k.when(self._has(0, plane)):
                 self._stage(vector, plane, self._plane(ring, plane))
             with k.range(self.outputs[1]) as h, k.range(0, self.outputs[2], kernel.run) as w:
+                if self._is_volume:
+                    self._prefetch_output(vector, d, h, w)
                 self._write(vector, d, h, w, self._convolve(vector, ring, d, h, w))
+
+    def _prefetch_output(self, vector: Int, d: Int, h: Int, w: Int) -> None:
+        for pixel in range(self.kernel.run):
+            self.sink.prefetch(self._output(d, h, w + pixel), self._out_channel(vector))
 
     def _plane(self, ring: Pointer, number: Int) -> Pointer:
         size = math.prod(self.kernel.staged_plane) * self.k.lanes
@@ -267,10 +280,6 @@ class _StagedTask(_Task):
 
 class _InPlaceTask(_Task):
     """It takes all its vectors of a run before the next run, and so reads whole pixels."""
-
-    @property
-    def _is_volume(self) -> bool:
-        return not is_constant(self.reader.tensor.shape[3], 1)
 
     def _walk(self) -> None:
         k, vectors = self.k, (self.first_vector, self.stop_vector)

@@ -73,7 +73,7 @@ class RegisterTile:
             pixels, panel = left + first, weights + first * self.panel_width
             for step in range(steps):
                 self.step(pixels + step, row_pitch, panel + step * self.panel_width)
-                self._fetch_ahead(panel, step)
+                self.fetch_ahead(panel, step)
                 for lookahead in lookaheads:
                     lookahead.step(first, step)
 
@@ -89,7 +89,7 @@ class RegisterTile:
                 place = target + row * row_pitch + column * self.k.lanes
                 place.store(total, count if exact else None)
 
-    def _fetch_ahead(self, panel: Pointer, step: int) -> None:
+    def fetch_ahead(self, panel: Pointer, step: int = 0) -> None:
         """One request for each line's worth of weights that this step has used."""
         first = step * self.panel_width
         for word in range(first, first + len(self.counts) * self.k.lanes):
