@@ -54,6 +54,11 @@ class Tiling:
     def points(self) -> int:
         return math.prod(scheme.points for scheme in self.schemes)
 
+    @property
+    def outer_axis(self) -> int:
+        """It is transformed on the way to and from the slots: the depth, if that has taps."""
+        return int(self.schemes[0].points == 1)
+
     def counts(self, sizes: tuple[Int, ...]) -> tuple[Int, ...]:
         """Tiles along each axis of an output."""
         return tuple(
@@ -157,15 +162,16 @@ class InputTransform:
 
     def _spread(self, k: Emitter, box: Pointer, row: Pointer, count: int, slot: Int) -> None:
         """Transform along height and depth, and write each point to its slot."""
-        schemes = self.tiling.schemes
+        schemes, outer = self.tiling.schemes, self.tiling.outer_axis
         pitches = box_pitches(schemes, k.lanes)
-        sizes: list[Int] = [scheme.points for scheme in schemes]
-        transform_in_place(k, matrices(schemes[1]).inputs, box, pitches, 1, sizes)
-        per_plane = pitches[0] // k.lanes
+        if outer == 0:
+            sizes: list[Int] = [scheme.points for scheme in schemes]
+            transform_in_place(k, matrices(schemes[1]).inputs, box, pitches, 1, sizes)
+        per_plane = pitches[outer] // k.lanes
         with k.range(per_plane) as point:
             line = box + point * k.lanes
-            values = [(line + n * pitches[0]).load() for n in range(schemes[0].points)]
-            for n, result in enumerate(apply_matrix(matrices(schemes[0]).inputs, values)):
+            values = [(line + n * pitches[outer]).load() for n in range(schemes[outer].points)]
+            for n, result in enumerate(apply_matrix(matrices(schemes[outer]).inputs, values)):
                 store_operand(self.operands, row + (n * per_plane + point) * slot, result, count)
 
 
@@ -238,7 +244,6 @@ class OutputTransform:
         """Transform the first row of `source` back, and write those outputs that exist."""
         (sample, origin), schemes, dilations = place, self.tiling.schemes, self.tiling.dilations
         pitches = box_pitches(schemes, k.lanes)
-        per_plane = pitches[0] // k.lanes
         box = k.stack(schemes[0].outputs * pitches[0])
         valid = [
             minimum(ceil_div(maximum(size - first, 0), dilation), scheme.outputs)
@@ -248,14 +253,7 @@ class OutputTransform:
         ]
         with k.when(valid[2] > 0):
             for channel, count in k.pieces(self.channels):
-                with k.range(per_plane) as point:
-                    column = source.at(point, 0) + channel
-                    step = per_plane * source.pitch
-                    values = [(column + n * step).load() for n in range(schemes[0].points)]
-                    for n, result in enumerate(apply_matrix(matrices(schemes[0]).outputs, values)):
-                        (box + n * pitches[0] + point * k.lanes).store(result)
-                sizes: list[Int] = [valid[0], 0, schemes[2].points]
-                transform_in_place(k, matrices(schemes[1]).outputs, box, pitches, 1, sizes)
+                self._collect(k, source, channel, box, valid[0])
                 first = band * self.channels + channel
                 with sink.channels(first, [count]) as writer, lines_along(k, 2, valid) as cell:
                     line = box + dot(cell, pitches)
@@ -265,3 +263,17 @@ class OutputTransform:
                     for n in range(len(rows)):
                         sink.prefetch((sample, z, y, origin[2] + len(rows) + n), first)
                     writer.put_run((sample, z, y, origin[2]), rows, valid[2], dilations[2])
+
+    def _collect(self, k: Emitter, source: Slots, channel: Int, box: Pointer, planes: Int) -> None:
+        """Read each point from its slot, and transform along depth and height."""
+        schemes, outer = self.tiling.schemes, self.tiling.outer_axis
+        pitches = box_pitches(schemes, k.lanes)
+        per_plane = pitches[outer] // k.lanes
+        with k.range(per_plane) as point:
+            column, step = source.at(point, 0) + channel, per_plane * source.pitch
+            values = [(column + n * step).load() for n in range(schemes[outer].points)]
+            for n, result in enumerate(apply_matrix(matrices(schemes[outer]).outputs, values)):
+                (box + n * pitches[outer] + point * k.lanes).store(result)
+        if outer == 0:
+            sizes = [planes, 0, schemes[2].points]
+            transform_in_place(k, matrices(schemes[1]).outputs, box, pitches, 1, sizes)
