@@ -28,7 +28,7 @@ def read(source: Any, example: Any = None, *, dynamic: bool = False) -> Imported
         content = bytes(source)
         with files.blaming("<bytes>"):
             files.refuse_non_models(content[:32])
-            return _read_content(memoryview(content), None, examples, dynamic)
+            return _read_content(content, None, examples, dynamic)
     if (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
         from stridewise.formats import from_onnx
 
@@ -49,11 +49,11 @@ def read(source: Any, example: Any = None, *, dynamic: bool = False) -> Imported
 
 
 def _read_content(
-    content: memoryview, path: Path | None, examples: tuple[Any, ...], dynamic: bool
+    content: bytes | memoryview, path: Path | None, examples: tuple[Any, ...], dynamic: bool
 ) -> Imported:
     if tensor_file.looks_like(content[:9]):
-        return saved.from_bytes(content)
-    if bytes(content[:2]) != b"PK":
+        return saved.from_bytes(memoryview(content))
+    if content[:2] != b"PK":
         from stridewise.formats import from_onnx
 
         model = from_onnx.parse(content)
