@@ -48,6 +48,8 @@ STAGING_TRIPS = 2.5
 """A staged slot is fetched for writing, evicted, and read again, mostly by another core."""
 L3_SHARE = 0.1
 """What weights can count on, beside the activations and a server's other tenants."""
+BANDED_L2_SHARE = 0.8
+"""A band reads a little of each pixel, and the lines that come along with that take up room."""
 PACKING_CYCLES = 0.4
 """For each byte, where weights are packed on every call."""
 
@@ -252,7 +254,7 @@ class _Estimate:
 
     def _transform_cycles(self) -> float:
         geometry, lanes, points = self.geometry, self.target.lanes, self.tiling.points
-        passes = 2 + (self.tiling.schemes[1].points > 1)
+        passes = 2 + all(scheme.points > 1 for scheme in self.tiling.schemes[:2])
         reading = sum(
             ceil_div(channels, lanes) * (passes * INPUT_CYCLES + costs.formula_cycles(prologue))
             for channels, prologue in self.pieces
@@ -279,8 +281,9 @@ class _Estimate:
         blocks = runs * ceil_div(self.count // runs, block)
         arithmetic = runs * self._product_cycles(tile, self.count // runs)
         slots = max(self._slot_bytes(block))
+        room = target.l2_bytes * (BANDED_L2_SHARE if self.bands > 1 else 1)
         footprint = slots + self.band_bytes
-        missing = min(1, max(0, footprint / target.l2_bytes - 0.7) / 0.8)
+        missing = min(1, max(0, footprint / room - 0.7) / 0.8)
         first = self.weight_bytes / costs.MEMORY_BYTES_PER_CYCLE
         hits = self.weight_bytes / costs.L3_BYTES_PER_CYCLE
         kept = min(1, L3_SHARE * target.l3_bytes / self.band_bytes)
@@ -290,7 +293,7 @@ class _Estimate:
         product = starters * costs.overlapped(each, first) + (blocks - starters) * costs.overlapped(
             each, again
         )
-        spilled = min(1, max(0, (slots + self.band_bytes / 3) / target.l2_bytes - 0.7) / 1.5)
+        spilled = min(1, max(0, (slots + self.band_bytes / 3) / room - 0.7) / 1.5)
         # Slots that are larger than L2 by themselves are also fetched for writing, and evicted.
         spilled += 2 * max(0, 1 - target.l2_bytes / slots)
         spill = spilled * self.bands * sum(self._slot_bytes(self.count)) / costs.L3_BYTES_PER_CYCLE
