@@ -14,6 +14,8 @@ from stridewise.errors import InputError, ResourceError
 
 Sizes = tuple[int, ...]
 
+_DATA_OFFSET = object.__basicsize__
+"""In NumPy's ABI, the pointer to an array's data comes straight after the object's header."""
 _CACHE_LINE = 64
 _WORTH_ALIGNING_BYTES = 4096
 
@@ -25,33 +27,29 @@ def is_tensor(candidate: object) -> bool:
 
 def to_numpy(given: Any, role: str) -> Array:
     """An array that kernels can read in place: a view of `given` unless its bytes are unfit."""
-    array = given if type(given) is np.ndarray else _viewed(given, role)
+    if type(given) is np.ndarray:
+        array = given
+    else:
+        array = _viewed_tensor(given, role) if is_tensor(given) else _viewed(given, role)
     if array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="K")
 
 
 def address_of(array: Array) -> int:
-    """Of its first element. Where the buffer protocol serves, it is five times as quick."""
-    if array.flags.c_contiguous:
-        try:
-            return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # it is empty, read-only or of bfloat16
-            pass
-    return array.ctypes.data
+    """Of its first element, read as NumPy's C API reads it. `array.ctypes` is far slower."""
+    return ctypes.c_size_t.from_address(id(array) + _DATA_OFFSET).value
 
 
 def to_torch(array: Array) -> Any:
     """A tensor on the same memory."""
     torch = sys.modules["torch"]
-    if array.dtype.type.__name__ == "bfloat16":
+    if array.dtype.kind == "V":  # bfloat16, which is not one of NumPy's own
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def _viewed(given: Any, role: str) -> Array:
-    if is_tensor(given):
-        return _viewed_tensor(given, role)
     if isinstance(given, np.ma.MaskedArray):
         raise InputError(f"{role} is a masked array. Pass x.filled(value).")
     if not hasattr(given, "__array__"):
@@ -70,7 +68,8 @@ def _viewed_tensor(tensor: Any, role: str) -> Array:
         if tensor.dtype is torch.bfloat16:  # NumPy has no type of its own for it
             bits = tensor.detach().resolve_neg().view(torch.int16).numpy()
             return np.asarray(bits).view(numpy_dtype("bfloat16"))
-        return np.asarray(tensor.numpy(force=True))
+        array: Array = tensor.numpy(force=True)
+        return array
     except (TypeError, RuntimeError) as error:
         raise InputError(f"{role} is not a plain dense tensor: {error}") from None
 
@@ -101,12 +100,13 @@ class Blank:
         self.strides = dense_strides(shape, channels_last)
         self.nbytes = prod(shape) * self.dtype.itemsize
         self._byte_strides = tuple(step * self.dtype.itemsize for step in self.strides)
+        self._is_plain = 0 < self.nbytes < _WORTH_ALIGNING_BYTES and not channels_last
 
     def allocate(self) -> tuple[Array, int]:
         """An array with no values yet, and its address."""
         try:
-            if self.nbytes < _WORTH_ALIGNING_BYTES:
-                array: Array = np.ndarray(self.shape, self.dtype, None, 0, self._byte_strides)
+            if self._is_plain:
+                array = np.empty(self.shape, self.dtype)
                 return array, address_of(array)
             memory = np.empty(self.nbytes + _CACHE_LINE, np.uint8)
         except MemoryError:

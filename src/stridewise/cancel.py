@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ class Cancel:
         self._event = threading.Event()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
-    @property
+    @functools.cached_property
     def address(self) -> int:
         """Where native code finds an int64 that is nonzero once the token is set."""
         return ctypes.addressof(self._flag)

@@ -151,15 +151,19 @@ class Model:
         return in_order(self._names, placed, named)
 
     def _arrays(self, given: Sequence[Any]) -> list[Array]:
-        return list(map(to_numpy, given, self._roles))
+        # Each call comes through here, where plain loops save microseconds over `map`.
+        arrays: list[Array] = []
+        for x in given:
+            arrays.append(to_numpy(x, self._roles[len(arrays)]))
+        return arrays
 
     def _prepare_for(
         self, arrays: list[Array], wanted: tuple[int, ...] | None = None, lends: bool = False
     ) -> Prepared:
         # This runs on every call, and plain tuples are several times quicker than `Operand`s.
-        signature: list[tuple[Any, ...]] = [
-            (x.dtype, x.shape, None if x.flags.c_contiguous else x.strides) for x in arrays
-        ]
+        signature: list[tuple[Any, ...]] = []
+        for x in arrays:
+            signature.append((x.dtype, x.shape, None if x.flags.c_contiguous else x.strides))
         for index in self._shaping:
             signature[index] += (arrays[index].tobytes(),)
         return self._prepare(wanted, lends, *signature)
@@ -180,18 +184,19 @@ class Model:
     ) -> list[Any]:
         arrays = self._arrays(given)
         program, blanks = self._prepare_for(arrays, wanted)
-        addresses, results = list(map(address_of, arrays)), []
+        gives_tensors = given and given[0] is not arrays[0] and is_tensor(given[0])
+        addresses, results = [], []
+        for x in arrays:
+            addresses.append(address_of(x))
         for blank in blanks:
             if blank.nbytes in Recycler.SIZES:
                 result = blank.within(self._executor.outputs.take(blank.nbytes), 0)
-                address = result.ctypes.data
+                address = address_of(result)
             else:
                 result, address = blank.allocate()
-            results.append(result)
+            results.append(to_torch(result) if gives_tensors else result)
             addresses.append(address)
         self._executor.run(program, addresses, cancel)
-        if given and given[0] is not arrays[0] and is_tensor(given[0]):
-            return list(map(to_torch, results))
         return results
 
     def _report(self, prepared: Prepared, seconds: Sequence[float] | None = None) -> Report:

@@ -177,7 +177,7 @@ def test_an_endless_run_does_not_hold_up_another():
 def test_denormals_are_flushed_on_every_thread_and_only_during_a_run(target):
     arrays = np.full(1 << 20, 1e-40, np.float32), np.full(1, 1e30, np.float32)
     (product,), program = run_graph(build(Elementwise("multiply"), arrays), arrays, target=target)
-    assert program.widest > 1
+    assert program.useful_threads > 1
     assert not product.any()
     np.testing.assert_allclose(arrays[0][:9] * arrays[1], 1e-10, rtol=1e-4)
     assert np.float32(1e-30) * np.float32(1e-10) > 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +16,10 @@ from stridewise.codegen import Routine, host_targets, jit
 from stridewise.errors import Cancelled
 from stridewise.runtime import pages
 from stridewise.runtime.loop import LINE, Field, TaskLoop
-from stridewise.runtime.program import Program
+from stridewise.runtime.program import ARENA_BASE, Program
 from stridewise.runtime.threads import POOL, Helpers, yield_address
 
 CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
-CYCLES_WORTH_A_THREAD = 60_000
 
 _NEVER = Cancel()
 _BELL = array("q", [0])
@@ -31,6 +31,13 @@ _DONE, _ACTIVE, _STOP, _SHARES = map(int, (Field.DONE, Field.ACTIVE, Field.STOP,
 def _task_loop() -> Callable[[int, int, int, int], None]:
     address = jit.address_of(Routine(TaskLoop(), (), host_targets()[-1].isa))
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address)
+
+
+@functools.lru_cache(256)
+def _layout(threads: int, arrays: int) -> struct.Struct:
+    """A run's fixed fields, its counters at zero, and its table of base addresses."""
+    zeros = _SHARES + threads * LINE - _STOP + ARENA_BASE
+    return struct.Struct(f"{_STOP}q{8 * zeros}x{1 + arrays}q")
 
 
 class _Arena:
@@ -64,7 +71,7 @@ class Executor:
     def profile(self, program: Program, addresses: Sequence[int]) -> list[float]:
         """Run the program, and give the seconds that each call took."""
         arena = self._run(program, addresses, None)  # first touches are slow
-        threads, seconds = self._threads_for(program), []
+        threads, seconds = min(self.threads, program.useful_threads), []
         for step in [replace(program, calls=(call,)) for call in program.calls]:
             start = time.perf_counter()
             _Run(step, arena, addresses, threads, _NEVER, self._bell).finish(self._helpers)
@@ -77,13 +84,10 @@ class Executor:
         self.outputs.clear()
 
     def _run(self, program: Program, addresses: Sequence[int], cancel: Cancel | None) -> _Arena:
-        threads = self._threads_for(program)
+        threads = min(self.threads, program.useful_threads)
         arena = self._take_arena(program.arena_bytes + threads * program.scratch_bytes)
         _Run(program, arena, addresses, threads, cancel or _NEVER, self._bell).finish(self._helpers)
         return arena
-
-    def _threads_for(self, program: Program) -> int:
-        return min(self.threads, program.widest, 1 + int(program.cycles / CYCLES_WORTH_A_THREAD))
 
     def _take_arena(self, size: int) -> _Arena:
         try:
@@ -108,28 +112,27 @@ class _Run:
         cancel: Cancel,
         bell: array[int] | None,
     ) -> None:
-        self.program, self.threads, self.cancel, self.bell = program, threads, cancel, bell
-        self.scratch = arena.address + program.arena_bytes
-        self.bases = array("q", (0, arena.address, *addresses))
-        self.state = array(
-            "q",
-            (
-                program.table_address,
-                len(program.calls),
-                threads,
-                cancel.address,
-                _YIELD_ADDRESS,
-                CYCLES_BETWEEN_SIGNAL_CHECKS,
-                bell.buffer_info()[0] if bell else 0,
-                bell[0] + 1 if bell else 0,
-            ),
+        self.program, self.threads, self.cancel = program, threads, cancel
+        self.scratch, self.loop = arena.address + program.arena_bytes, _task_loop()
+        words = _layout(threads, len(addresses)).pack(
+            program.table_address,
+            len(program.calls),
+            threads,
+            cancel.address,
+            _YIELD_ADDRESS,
+            CYCLES_BETWEEN_SIGNAL_CHECKS,
+            bell.buffer_info()[0] if bell else 0,
+            bell[0] + 1 if bell else 0,
+            arena.address,
+            *addresses,
         )
-        self.state.frombytes(bytes(8 * (_SHARES + threads * LINE - len(self.state))))
-        self.loop = _task_loop()
+        self.state = array("q", words)
+        self.address = self.state.buffer_info()[0]
 
     def work(self, thread: int) -> None:
+        bases = self.address + 8 * (_SHARES + self.threads * LINE)
         scratch = self.scratch + thread * self.program.scratch_bytes
-        self.loop(self.state.buffer_info()[0], self.bases.buffer_info()[0], thread, scratch)
+        self.loop(self.address, bases, thread, scratch)
 
     def finish(self, helpers: Helpers) -> None:
         try:

@@ -11,6 +11,8 @@ Words = NDArray[np.int64]
 ABSOLUTE_BASE, ARENA_BASE, FIRST_ARRAY_BASE = range(3)
 """Slots in a run's table of base addresses. The caller's inputs and outputs come last."""
 
+CYCLES_WORTH_A_THREAD = 60_000
+
 
 class Column(IntEnum):
     """Of the table that the task loop reads, with one row per call."""
@@ -56,5 +58,6 @@ class Program:
         self.table: Words = np.array(rows, np.int64).reshape(-1, len(Column))
         self.table_address: int = self.table.ctypes.data
         self.tasks = sum(call.tasks for call in self.calls)
-        self.widest = max((call.tasks for call in self.calls), default=1)
         self.cycles = sum(call.cycles for call in self.calls)
+        widest = max((call.tasks for call in self.calls), default=1)
+        self.useful_threads = min(widest, 1 + int(self.cycles / CYCLES_WORTH_A_THREAD))
