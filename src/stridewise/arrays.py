@@ -13,7 +13,10 @@ from stridewise.dtypes import Array, numpy_dtype
 from stridewise.errors import InputError, ResourceError
 
 Sizes = tuple[int, ...]
+Form = tuple[Any, ...]
+"""An input's dtype, its shape, and its strides in bytes, which are None if it is contiguous."""
 
+_FLOAT32 = np.dtype(np.float32)
 _DATA_OFFSET = object.__basicsize__
 """In NumPy's ABI, the pointer to an array's data comes straight after the object's header."""
 _CACHE_LINE = 64
@@ -36,6 +39,18 @@ def to_numpy(given: Any, role: str) -> Array:
     return array.astype(array.dtype.newbyteorder("="), order="K")
 
 
+def borrow(given: Any, role: str) -> tuple[object, Form, int]:
+    """What keeps the elements of `given` alive, their form, and the address of the first."""
+    torch = sys.modules.get("torch")
+    if torch and type(given) is torch.Tensor and (address := _plain_address(given, torch)):
+        # To make an array of it would take as long as all the rest of a call.
+        strides = None if given.is_contiguous() else tuple(4 * step for step in given.stride())
+        return given, (_FLOAT32, tuple(given.shape), strides), address
+    array = to_numpy(given, role)
+    strides = None if array.flags.c_contiguous else array.strides
+    return array, (array.dtype, array.shape, strides), address_of(array)
+
+
 def address_of(array: Array) -> int:
     """Of its first element, read as NumPy's C API reads it. `array.ctypes` is far slower."""
     return ctypes.c_size_t.from_address(id(array) + _DATA_OFFSET).value
@@ -47,6 +62,19 @@ def to_torch(array: Array) -> Any:
     if array.dtype.kind == "V":  # bfloat16, which is not one of NumPy's own
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _plain_address(tensor: Any, torch: Any) -> int:
+    """Of a tensor that is just float32 values in the CPU's memory. For any other, 0."""
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return 0
+    if tensor.is_nested or tensor.is_neg():
+        return 0
+    try:
+        address: int = tensor.data_ptr()
+    except RuntimeError:  # it has no storage, as when it is sparse
+        return 0
+    return 0 if address % 4 else address
 
 
 def _viewed(given: Any, role: str) -> Array:

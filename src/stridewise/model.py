@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stridewise import passes
-from stridewise.arrays import address_of, is_tensor, to_numpy, to_torch
+from stridewise.arrays import address_of, borrow, is_tensor, to_numpy, to_torch
 from stridewise.cancel import Cancel
 from stridewise.dtypes import Array, numpy_dtype
 from stridewise.errors import Cancelled, InputError
@@ -108,17 +108,16 @@ class Model:
     def explain(self, /, *inputs: Any, **named: Any) -> Report:
         """The calls that these inputs would run. A model of fixed sizes needs no inputs."""
         if inputs or named:
-            prepared = self._prepare_for(self._arrays(self._ordered(inputs, named)))
+            prepared, _, _ = self._prepare_for(self._ordered(inputs, named))
         else:
             prepared = self._prepare_declared()
         return self._report(prepared)
 
     def profile(self, /, *inputs: Any, **named: Any) -> Report:
         """What `explain` gives, with the time that each call took on these inputs."""
-        arrays = self._arrays(self._ordered(inputs, named))
-        prepared = self._prepare_for(arrays)
-        arrays += [blank.allocate()[0] for blank in prepared.outputs]
-        addresses = [array.ctypes.data for array in arrays]
+        prepared, addresses, _owners = self._prepare_for(self._ordered(inputs, named))
+        outputs = [blank.allocate() for blank in prepared.outputs]
+        addresses += [address for _, address in outputs]
         return self._report(prepared, self._executor.profile(prepared.program, addresses))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -150,23 +149,20 @@ class Model:
             return placed
         return in_order(self._names, placed, named)
 
-    def _arrays(self, given: Sequence[Any]) -> list[Array]:
-        # Each call comes through here, where plain loops save microseconds over `map`.
-        arrays: list[Array] = []
-        for x in given:
-            arrays.append(to_numpy(x, self._roles[len(arrays)]))
-        return arrays
-
     def _prepare_for(
-        self, arrays: list[Array], wanted: tuple[int, ...] | None = None, lends: bool = False
-    ) -> Prepared:
+        self, given: Sequence[Any], wanted: tuple[int, ...] | None = None, lends: bool = False
+    ) -> tuple[Prepared, list[int], list[object]]:
+        """Also the inputs' addresses, which are good while the last list is kept."""
         # This runs on every call, and plain tuples are several times quicker than `Operand`s.
-        signature: list[tuple[Any, ...]] = []
-        for x in arrays:
-            signature.append((x.dtype, x.shape, None if x.flags.c_contiguous else x.strides))
-        for index in self._shaping:
-            signature[index] += (arrays[index].tobytes(),)
-        return self._prepare(wanted, lends, *signature)
+        owners, forms, addresses = [], [], []
+        for index, x in enumerate(given):
+            owner, form, address = borrow(x, self._roles[index])
+            if index in self._shaping:
+                form += (to_numpy(x, self._roles[index]).tobytes(),)
+            owners.append(owner)
+            forms.append(form)
+            addresses.append(address)
+        return self._prepare(wanted, lends, *forms), addresses, owners
 
     def _prepare_declared(
         self, wanted: tuple[int, ...] | None = None, lends: bool = False
@@ -182,12 +178,8 @@ class Model:
         wanted: tuple[int, ...] | None = None,
         cancel: Cancel | None = None,
     ) -> list[Any]:
-        arrays = self._arrays(given)
-        program, blanks = self._prepare_for(arrays, wanted)
-        gives_tensors = given and given[0] is not arrays[0] and is_tensor(given[0])
-        addresses, results = [], []
-        for x in arrays:
-            addresses.append(address_of(x))
+        (program, blanks), addresses, _owners = self._prepare_for(given, wanted)
+        gives_tensors, results = given and is_tensor(given[0]), []
         for blank in blanks:
             if blank.nbytes in Recycler.SIZES:
                 result = blank.within(self._executor.outputs.take(blank.nbytes), 0)
@@ -224,9 +216,8 @@ def lent_output(model: Model, x: Array, cancel: Cancel | None = None) -> Iterato
 
     By the last layer most of that memory is free, so the output mostly takes no more.
     """
-    (x,) = model._arrays([x])
-    program, (blank,) = model._prepare_for([x], (0,), lends=True)
-    with model._executor.lending(program, [x.ctypes.data], cancel) as arena:
+    (program, (blank,)), addresses, _owners = model._prepare_for([x], (0,), lends=True)
+    with model._executor.lending(program, addresses, cancel) as arena:
         yield blank.within(arena, *program.output_offsets)
 
 
