@@ -97,7 +97,9 @@ class Lines:
         stop = maximum(minimum(tensor.shape[4] - first, room), start)
         with k.range(0, start, k.lanes) as x:
             (line + x).store(k.splat(0))
-        with k.range(start, stop, k.lanes) as x:
+        with k.range(start, stop, k.lanes) as unmoved:
+            # The last vector overlaps the one before, since part of a strided one is a gather.
+            x = maximum(minimum(unmoved, stop - k.lanes), start)
             for is_whole in k.either(x + k.lanes <= stop):
                 count = k.lanes if is_whole else stop - x
                 stored = tensor.at(*place, first + x).load(count, tensor.strides[4])
