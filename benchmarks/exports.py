@@ -20,7 +20,8 @@ FOLDER = platformdirs.user_cache_path("stridewise-benchmarks")
 def write_onnx(net: nn.Module, example: Tensor, path: Path, *, free: bool = False) -> None:
     """Export with the tracing exporter, which is the quicker of PyTorch's two."""
     axes = {"x": {axis: f"size{axis}" for axis in range(example.ndim) if axis != 1}}
-    with warnings.catch_warnings(action="ignore"):
+    # Autograd would keep every activation of the traced run.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             net, (example,), path, input_names=["x"], output_names=["y"], opset_version=17,
             dynamic_axes=axes if free else None, dynamo=False,
