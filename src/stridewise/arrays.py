@@ -30,10 +30,7 @@ def is_tensor(candidate: object) -> bool:
 
 def to_numpy(given: Any, role: str) -> Array:
     """An array that kernels can read in place: a view of `given` unless its bytes are unfit."""
-    if type(given) is np.ndarray:
-        array = given
-    else:
-        array = _viewed_tensor(given, role) if is_tensor(given) else _viewed(given, role)
+    array = given if type(given) is np.ndarray else _viewed(given, role)
     if array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="K")
@@ -78,6 +75,8 @@ def _plain_address(tensor: Any, torch: Any) -> int:
 
 
 def _viewed(given: Any, role: str) -> Array:
+    if is_tensor(given):
+        return _viewed_tensor(given, role)
     if isinstance(given, np.ma.MaskedArray):
         raise InputError(f"{role} is a masked array. Pass x.filled(value).")
     if not hasattr(given, "__array__"):
@@ -96,8 +95,7 @@ def _viewed_tensor(tensor: Any, role: str) -> Array:
         if tensor.dtype is torch.bfloat16:  # NumPy has no type of its own for it
             bits = tensor.detach().resolve_neg().view(torch.int16).numpy()
             return np.asarray(bits).view(numpy_dtype("bfloat16"))
-        array: Array = tensor.numpy(force=True)
-        return array
+        return np.asarray(tensor.numpy(force=True))
     except (TypeError, RuntimeError) as error:
         raise InputError(f"{role} is not a plain dense tensor: {error}") from None
 

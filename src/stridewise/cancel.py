@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ class Cancel:
         self._event = threading.Event()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
-    @functools.cached_property
+    @property
     def address(self) -> int:
         """Where native code finds an int64 that is nonzero once the token is set."""
         return ctypes.addressof(self._flag)

@@ -158,7 +158,7 @@ class Model:
         for index, x in enumerate(given):
             owner, form, address = borrow(x, self._roles[index])
             if index in self._shaping:
-                form += (to_numpy(x, self._roles[index]).tobytes(),)
+                form += (to_numpy(owner, self._roles[index]).tobytes(),)
             owners.append(owner)
             forms.append(form)
             addresses.append(address)
