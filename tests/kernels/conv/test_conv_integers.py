@@ -56,10 +56,10 @@ def check_sums(layer, x=None, weight=None, zero=0, weight_zero=0, order="channel
     (actual,), program = run_graph(build(convolve, [given]), [given], output_order=order, **options)
     whole = given if x is None else given.astype(int) - zero
     expected = in_torch(layer, whole, weight.astype(int) - weight_zero)
-    if any("winograd" in f"{call.kernel} {call.detail}" for call in program.calls):
-        assert_close(actual, expected, WINOGRAD_TOLERANCE)
-    elif any("int" in call.detail.replace("pointwise", "") for call in program.calls):
+    if any("int" in call.detail.replace("pointwise", "") for call in program.calls):
         np.testing.assert_array_equal(actual, expected.astype(np.float32))
+    elif "winograd" in details(program):
+        assert_close(actual, expected, WINOGRAD_TOLERANCE)
     else:
         assert_close(actual, expected)
     return program
@@ -132,8 +132,37 @@ def test_few_channels_are_interleaved_in_16_bits_too():
     ("layer", "plan"), [("1x24x9x9 g24 k3 p1", "depthwise"), ("1x16x8x8 k3 p1", "winograd")]
 )
 def test_float_kernels_read_codes_and_pad_with_the_zero_point(layer, plan):
-    with preferring(plan):
-        check_sums(layer, zero=200)
+    with only(UINT8), preferring(plan):
+        assert "int16" not in details(check_sums(layer, zero=200))
+
+
+@pytest.mark.parametrize(
+    ("layer", "zero", "plan"),
+    [
+        ("2x37x9x10 o19 k3 p1", 131, "F(4,3)F(4,3) fused"),
+        ("1x16x3x7x9 o24 k3 p1", 255, "F(2,3)F(3,3)F(4,3) staged"),
+        ("1x20x9x12 o18 g2 k3 s2 p1", 0, "F(2,3/2)F(4,3/2) fused"),
+    ],
+)
+def test_winograd_in_integers_is_exact(layer, zero, plan):
+    with only(INT16), preferring(plan, "int16"):
+        check_sums(layer, zero=zero)
+
+
+@pytest.mark.parametrize(("weight", "zero"), [(-128, 0), (127, 255)])
+def test_winograd_takes_only_schemes_that_leave_room_for_the_sums(weight, zero):
+    """F(4,3)F(4,3) keeps 26 bits. With 114 channels the sums just fit, and with 116 they do not."""
+
+    def check(channels, plan):
+        x = np.full((1, channels, 6, 6), 255 - zero, np.uint8)
+        with only(INT16), preferring(plan, "int16"):
+            weights = np.full((8, channels, 3, 3), weight, np.int8)
+            check_sums(f"1x{channels}x6x6 o8 k3", x, weights, zero)
+
+    check(114, "F(4,3)F(4,3) staged")
+    check(116, "F(3,3)F(4,3) staged")
+    with pytest.raises(NoSuchPlan):
+        check(116, "F(4,3)F(4,3) staged")
 
 
 @pytest.mark.parametrize("at_start", [False, True])
@@ -175,7 +204,8 @@ def test_random_layers(seed):
     if rng.random() < 0.2:
         options |= {"weight": extremes("uint8", *weight_shape(layer)), "weight_zero": 100}
     multiply = rng.choice((None, UINT8, UINT8, INT8, INT16))
-    plan = rng.choice(("", "indirect", "interleave", "planar", "first layer", "winograd", "pixels"))
+    plans = ("indirect", "interleave", "planar", "first layer", "pixels", "fused", "staged")
+    plan = rng.choice(("", *plans))
     with only(multiply) if multiply else nullcontext():
         try:
             with preferring(plan):

@@ -21,7 +21,7 @@ SCHEMES = [
 def test_a_scheme_is_a_convolution(scheme):
     rng = np.random.default_rng(0)
     line, taps = rng.standard_normal(scheme.points), rng.standard_normal(scheme.taps)
-    b, g, a = map(np.array, matrices(scheme))
+    b, g, a = map(np.array, matrices(scheme)[:3])
     expected = np.correlate(line, taps)[:: scheme.stride]
     np.testing.assert_allclose(a @ ((g @ taps) * (b @ line)), expected, atol=1e-9)
 

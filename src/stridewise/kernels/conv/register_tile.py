@@ -93,7 +93,8 @@ class RegisterTile:
                 total.value = (source + row * row_pitch + column * self.k.lanes).load()
 
     def add(self, source: Pointer, row_pitch: Int) -> None:
-        """Add a matrix of float32 to the sums."""
+        """Add a matrix of sums."""
+        source = source.cast(self.shape.multiply.sum_dtype)
         for row, totals in enumerate(self._sums):
             for column, total in enumerate(totals):
                 total.value += (source + row * row_pitch + column * self.k.lanes).load()

@@ -14,11 +14,15 @@ Load = Callable[[Pointer], Vector]
 
 
 def store_across(
-    matrix: Matrix, lines: Sequence[Sequence[Vector]], target: Pointer, pitches: Sequence[int]
+    matrix: Matrix,
+    lines: Sequence[Sequence[Vector]],
+    target: Pointer,
+    pitches: Sequence[int],
+    dtype: str | None = None,
 ) -> None:
     """Transform across the lines, and store. The `pitches` are across the lines, and along them."""
     for along, values in enumerate(zip(*lines, strict=True)):
-        for across, result in enumerate(apply_matrix(matrix, values)):
+        for across, result in enumerate(apply_matrix(matrix, values, dtype)):
             (target + (across * pitches[0] + along * pitches[1])).store(result)
 
 
@@ -35,7 +39,7 @@ class FaceReader:
     ) -> None:
         self.k, self.schemes, self.tensor = k, schemes, tensor
         self.across = int(schemes[0].points > schemes[1].points)
-        self.along = 1 - self.across
+        self.along, self.dtype = 1 - self.across, schemes[0].input_dtype
         self.offsets: list[list[Int]] = []
         self.inside: list[list[Bool]] = []
         for axis in range(2):
@@ -60,7 +64,8 @@ class FaceReader:
                     )
                 ]
                 matrix = matrices(schemes[across]).inputs
-                store_across(matrix, lines, target, (pitches[across], pitches[self.along]))
+                steps = (pitches[across], pitches[self.along])
+                store_across(matrix, lines, target, steps, self.dtype)
             else:
                 with k.range(schemes[0].points * schemes[1].points) as point:
                     (target + point * k.lanes).store(k.splat(0))
@@ -73,7 +78,8 @@ class FaceReader:
             for offset, mask in zip(offsets, self.masks, strict=True):
                 values.append(mask.select(load(first + offset), 0))
                 (first + offset + ahead).prefetch()
-            transformed = apply_matrix(matrices(self.schemes[self.along]).inputs, values)
+            matrix = matrices(self.schemes[self.along]).inputs
+            transformed = apply_matrix(matrix, values, self.dtype)
             for result, value in zip(results, transformed, strict=True):
                 result.value = value
         return [each.value for each in results]

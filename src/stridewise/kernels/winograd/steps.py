@@ -23,6 +23,7 @@ from stridewise.kernels.conv.register_tile import TileShape, lane_counts
 from stridewise.kernels.machine import COSTS
 from stridewise.kernels.scaled.rows import ScaledRows
 from stridewise.kernels.scaled.tile import new_tile
+from stridewise.kernels.winograd import integers
 from stridewise.kernels.winograd.faces import FaceReader, Load, store_across
 from stridewise.kernels.winograd.transforms import (
     Matrix,
@@ -57,6 +58,15 @@ class Tiling:
     @property
     def points(self) -> int:
         return math.prod(scheme.points for scheme in self.schemes)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.schemes[0].is_exact
+
+    @property
+    def lane_channels(self) -> int:
+        """The input channels that one lane holds as it is transformed."""
+        return 2 if self.is_exact else 1
 
     def first_alike(self, point: Int) -> Int:
         """The first of the points whose products can be summed with this one's."""
@@ -156,6 +166,8 @@ class InputTransform:
         """
         group = LINE * self.multiply.products  # A slot's cache lines are written whole.
         boxes = k.stack(self.tiling.points * group)
+        per_lane = self.tiling.lane_channels
+        per_vector = per_lane * k.lanes
         with self.tiling.runs(k, tiles, grid) as (first, length):
             (later, corner), following = (
                 self._corner(tile, grid, pads) for tile in (first, first + length)
@@ -170,11 +182,14 @@ class InputTransform:
                     leap = choose(
                         start + group < channels, group, dot(moves, tensor.strides) - start
                     )
-                    with k.range(start, minimum(start + group, channels), k.lanes) as channel:
-                        box = boxes + (channel - start) * self.tiling.points
+                    with k.range(start, minimum(start + group, channels), per_vector) as channel:
+                        box = boxes + (channel - start) // per_lane * self.tiling.points
                         place = (sample + later, band * channels + channel)
-                        for count in k.piece(channel, channels, k.lanes):
-                            load = reader.channel_loader(*place, count)
+                        for count in k.piece(channel, channels, per_vector):
+                            if self.tiling.is_exact:
+                                load = integers.pair_loader(reader, count)
+                            else:
+                                load = reader.channel_loader(*place, count)
                             if balance is not None:
                                 factors = balance.at(band) + reader.first_channel + channel
                                 load = _times(load, factors.load(count))
@@ -219,9 +234,13 @@ class InputTransform:
         with k.range(self.tiling.points // scheme.points) as line:
             values = [(face + line * k.lanes).load() for face in faces]
             row = slots.at(line * scheme.points, 0).cast(self.multiply.input_dtype) + channel
-            for n, result in enumerate(apply_matrix(matrices(scheme).inputs, values)):
+            results = apply_matrix(matrices(scheme).inputs, values, scheme.input_dtype)
+            for n, result in enumerate(results):
                 place = row + n * slots.pitch * self.multiply.products
-                self.multiply.store_inputs(place, result, count)
+                if scheme.is_exact:
+                    place.cast(result.dtype).store(result)
+                else:
+                    self.multiply.store_inputs(place, result, count)
 
 
 def _times(load: Load, factors: Vector) -> Load:
@@ -365,7 +384,9 @@ class OutputTransform:
         (sample, origin), schemes, dilations = place, self.tiling.schemes, self.tiling.dilations
         faces = len(self.kept_points[2])
         pitches = (schemes[1].outputs * faces * k.lanes, faces * k.lanes, k.lanes)
-        box = k.stack(schemes[0].outputs * pitches[0])
+        box = k.stack(
+            schemes[0].outputs * pitches[0], "int32" if self.tiling.is_exact else "float32"
+        )
         valid = [
             minimum(ceil_div(maximum(size - first, 0), dilation), scheme.outputs)
             for size, first, dilation, scheme in zip(
@@ -386,11 +407,15 @@ class OutputTransform:
                     cell = (plane, row, 0)
                     line = box + dot(cell, pitches)
                     values = [(line + n * k.lanes).load() for n in range(faces)]
-                    rows = [[each] for each in apply_matrix(self._matrix(2), values)]
+                    rows = [[self._sum(each)] for each in apply_matrix(self._matrix(2), values)]
                     z, y = (origin[axis] + cell[axis] * dilations[axis] for axis in range(2))
                     for n in range(len(rows)):
                         sink.prefetch((sample, z, y, origin[2] + len(rows) + n), first)
                     writer.put_run((sample, z, y, origin[2]), rows, valid[2], dilations[2])
+
+    def _sum(self, result: Vector) -> Vector:
+        is_exact = self.tiling.is_exact
+        return integers.without_gain(self.tiling.schemes, result) if is_exact else result
 
     def _collect(
         self, k: Emitter, source: Slots, channel: Int, box: Pointer, pitches: tuple[int, ...]
@@ -402,7 +427,8 @@ class OutputTransform:
             for number in range(1, len(faces)):
                 if skipped := faces[number] - faces[number - 1] - 1:
                     point += choose(face >= number, skipped, 0)
-            first, row_pitch = source.at(point, 0) + channel, width.points * source.pitch
+            first = source.at(point, 0).cast(box.dtype) + channel
+            row_pitch = width.points * source.pitch
             lines = []
             for z in planes:
                 values = [(first + (z * height.points + y) * row_pitch).load() for y in rows]

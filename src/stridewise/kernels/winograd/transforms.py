@@ -5,6 +5,7 @@ Winograd's algorithm in N dimensions applies one such scheme along each axis in 
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ from stridewise.codegen import Vector
 
 POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 """Where Toom-Cook evaluates, besides infinity, by the number of products. Chosen for low error."""
+WHOLE_POINTS = (0, 1, -1, 2, -2)
+"""Where an exact scheme evaluates. It takes as many as it needs."""
+WEIGHT_GROWTH = 7
+"""How much larger an exact scheme may make the weights, to spare the outputs a multiplication."""
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -24,6 +29,8 @@ class Matrices(NamedTuple):
     inputs: Matrix
     taps: Matrix
     outputs: Matrix
+    gain: int = 1
+    """How many times too large the outputs are."""
 
 
 class Scheme(NamedTuple):
@@ -32,11 +39,18 @@ class Scheme(NamedTuple):
     outputs: int
     taps: int
     stride: int = 1
+    is_exact: bool = False
+    """Whether its matrices hold only whole numbers."""
 
     @property
     def points(self) -> int:
         """The number of inputs that it reads, and of products that it makes."""
         return (self.outputs - 1) * self.stride + self.taps
+
+    @property
+    def input_dtype(self) -> str:
+        """The type in which inputs are transformed."""
+        return "int16" if self.is_exact else "float32"
 
     @property
     def exists(self) -> bool:
@@ -63,9 +77,24 @@ def matrices(scheme: Scheme) -> Matrices:
     for phase in range(scheme.stride):
         own = slice(phase, None, scheme.stride)
         count = len(range(scheme.taps)[own])
-        inputs[own, own], taps[own, own], outputs[:, own] = _toom_cook(scheme.outputs, count)
+        parts = _toom_cook(scheme.outputs, count, scheme.is_exact)
+        inputs[own, own], taps[own, own], outputs[:, own] = parts
+    gain = _clear_fractions(taps, outputs) if scheme.is_exact else 1
     rounded = (each.round(12).tolist() for each in (inputs, taps, outputs))
-    return Matrices(*(tuple(map(tuple, each)) for each in rounded))
+    return Matrices(*(tuple(map(tuple, each)) for each in rounded))._replace(gain=gain)
+
+
+def _clear_fractions(taps: Array, outputs: Array) -> int:
+    """Multiply each point by one number that leaves no fraction, and return that number."""
+    denominators = [round(1 / np.abs(row[row != 0]).min()) for row in taps]
+    gain = math.lcm(*denominators)
+    for point, denominator in enumerate(denominators):
+        row, factor = (taps[point] * denominator).round(), gain // denominator
+        room = max(1, int(WEIGHT_GROWTH / np.abs(row).sum()))
+        share = max(n for n in range(1, room + 1) if factor % n == 0)
+        taps[point] = row * share
+        outputs[:, point] *= factor // share
+    return gain
 
 
 @functools.cache
@@ -79,15 +108,16 @@ def alike_points(scheme: Scheme) -> tuple[range, ...]:
     return tuple(map(range, starts, [*starts[1:], len(columns)]))
 
 
-def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
+def _toom_cook(outputs: int, taps: int, is_exact: bool) -> tuple[Array, Array, Array]:
     products = outputs + taps - 1
     if outputs == 1:
         return np.eye(taps), np.eye(taps), np.ones((1, taps))
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
+    points = WHOLE_POINTS[: products - 1] if is_exact else POINTS[products]
 
     def evaluation(terms: int) -> Array:
-        finite = np.vander(np.array(POINTS[products], float), terms, increasing=True)
+        finite = np.vander(np.array(points, float), terms, increasing=True)
         return np.vstack((finite, np.eye(terms)[-1]))
 
     interpolation = np.linalg.inv(evaluation(products)).T
@@ -96,8 +126,20 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
     return interpolation / leading, evaluation(taps) * leading, evaluation(outputs).T
 
 
-def apply_matrix(matrix: Matrix, values: Sequence[Vector]) -> list[Vector]:
-    """matrix @ values, sharing the work that the points +p and -p have in common."""
+def apply_matrix(
+    matrix: Matrix, values: Sequence[Vector], dtype: str | None = None
+) -> list[Vector]:
+    """matrix @ values, sharing the work that the points +p and -p have in common.
+
+    With a `dtype`, the vectors only carry the bits of numbers of that type.
+    """
+    if dtype and dtype != values[0].dtype:
+        results = _apply(matrix, [each.reinterpret(dtype) for each in values])
+        return [each.reinterpret(values[0].dtype) for each in results]
+    return _apply(matrix, values)
+
+
+def _apply(matrix: Matrix, values: Sequence[Vector]) -> list[Vector]:
     weights, values = np.array(matrix), list(values)
     for i, j in _mirrored(weights.T):
         values[i], values[j] = values[i] + values[j], values[i] - values[j]

@@ -25,6 +25,7 @@ from stridewise.kernels.conv.multiply import (
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering.context import Context, PlanOptions
 from stridewise.lowering.convolution.packing import is_packed_once
+from stridewise.lowering.convolution.quantized.weights import spare_bits
 from stridewise.lowering.kernel_arguments import Input, Output, Triple, is_flat
 from stridewise.lowering.launch import Argument, PlannedCall
 from stridewise.lowering.layouts import SHUFFLED_STRIDE
@@ -50,6 +51,8 @@ class Integers(NamedTuple):
 
     input_dtype: str
     weight_dtype: str
+    spare_bits: int
+    """How many times the largest possible sum could be doubled, and still fit."""
 
 
 class Geometry(NamedTuple):
@@ -265,9 +268,9 @@ class Problem:
         (x, *zero), weights = self.source.views[0], self.weights
         if weights.dtype in FLOATS or not is_packed_once(weights):
             return None
-        largest = 255 * (128 if weights.dtype == "int8" else 255) * math.prod(weights.shape[2:])
+        spare = spare_bits(weights)
         has_one_zero = all(each.strides[:2] == (0, 0) for each in zero)
-        return Integers(x.dtype, weights.dtype) if has_one_zero and largest < 2**31 else None
+        return Integers(x.dtype, weights.dtype, spare) if has_one_zero and spare >= 0 else None
 
 
 def _short_step(view: View) -> int:

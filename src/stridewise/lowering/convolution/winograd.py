@@ -20,6 +20,7 @@ from stridewise.lowering.context import Context, PlanOptions
 from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, WIDTH
 from stridewise.lowering.convolution.problem import ConvPlan, Declined, Geometry, Problem
+from stridewise.lowering.convolution.quantized.multiplies import exact_multiplies
 from stridewise.lowering.costs import even_share
 from stridewise.lowering.launch import Launch, PlannedCall
 from stridewise.lowering.views import View, new_view, row_major
@@ -139,6 +140,9 @@ def winograd(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decli
         if tiling.points <= steps.MOST_POINTS and max(scheme.outputs for scheme in schemes) > 1:
             for multiply in _rivals(multiplies, geometry, tiling):
                 plans += _Estimate(geometry, options, tiling, multiply).plans()
+            exact = Tiling(tuple(each._replace(is_exact=True) for each in schemes), dilations)
+            for multiply in exact_multiplies(geometry, options.target, exact.schemes):
+                plans += _Estimate(geometry, options, exact, multiply).plans()
     return plans or Declined("no scheme has these taps and strides, or the output is one pixel")
 
 
@@ -217,7 +221,7 @@ class _Estimate:
         geometry, lanes, points = self.geometry, self.target.lanes, self.tiling.points
         passes = 2 + all(scheme.points > 1 for scheme in self.tiling.schemes[:2])
         reading = sum(
-            ceil_div(channels, lanes)
+            ceil_div(channels, lanes * self.tiling.lane_channels)
             * (passes * COSTS.winograd_input + costs.formula_cycles(prologue))
             for channels, prologue in self.pieces
         )

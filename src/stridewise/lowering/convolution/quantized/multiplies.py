@@ -6,8 +6,11 @@ from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import round_up
 from stridewise.codegen import Target
 from stridewise.kernels.conv.multiply import INTEGER_MULTIPLIES, Multiply
+from stridewise.kernels.winograd.integers import fits
+from stridewise.kernels.winograd.transforms import Scheme
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.problem import Geometry, Problem
+from stridewise.lowering.convolution.quantized.weights import largest_weight, totals
 from stridewise.lowering.views import View
 
 
@@ -15,7 +18,7 @@ def integer_multiplies(geometry: Geometry, target: Target) -> list[Multiply]:
     """The target's instructions that hold a quantised layer's operands exactly, best first."""
     if geometry.integers is None:
         return []
-    inputs, weights = geometry.integers
+    inputs, weights, _ = geometry.integers
     return [
         each
         for each in INTEGER_MULTIPLIES
@@ -23,6 +26,18 @@ def integer_multiplies(geometry: Geometry, target: Target) -> list[Multiply]:
         and (each.input_dtype == inputs or not each.takes_codes)
         and ITEM_BYTES[each.weight_dtype] >= ITEM_BYTES[weights]
     ]
+
+
+def exact_multiplies(
+    geometry: Geometry, target: Target, schemes: tuple[Scheme, ...]
+) -> list[Multiply]:
+    """The instructions with which these exact Winograd schemes can run a quantised layer."""
+    if geometry.integers is None or (geometry.groups > 1 and geometry.channels % 2):
+        return []
+    _, weights, spare_bits = geometry.integers
+    if not fits(schemes, largest_weight(weights), spare_bits):
+        return []
+    return [each for each in integer_multiplies(geometry, target) if not each.takes_codes]
 
 
 def zero_terms(
@@ -35,7 +50,7 @@ def zero_terms(
     _, *zero = problem.source.views[0]
     if not (zero and multiply.takes_codes):
         return None
-    sums = problem.weights.contents().sum((2, 3, 4, 5), np.int32)
+    sums = totals(problem.weights)
     spare = round_up(sums.shape[1], panel_width) - sums.shape[1]
     table = context.constant(np.pad(sums, ((0, 0), (0, spare))))
     return zero[0].strided((1,), (0,)), table.with_axis(int(problem.weights_per_sample))
