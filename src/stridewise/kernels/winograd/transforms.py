@@ -80,8 +80,8 @@ def matrices(scheme: Scheme) -> Matrices:
         parts = _toom_cook(scheme.outputs, count, scheme.is_exact)
         inputs[own, own], taps[own, own], outputs[:, own] = parts
     gain = _clear_fractions(taps, outputs) if scheme.is_exact else 1
-    rounded = (each.round(12).tolist() for each in (inputs, taps, outputs))
-    return Matrices(*(tuple(map(tuple, each)) for each in rounded))._replace(gain=gain)
+    b, g, a = (tuple(map(tuple, each.round(12).tolist())) for each in (inputs, taps, outputs))
+    return Matrices(b, g, a, gain)
 
 
 def _clear_fractions(taps: Array, outputs: Array) -> int:
