@@ -225,7 +225,8 @@ def test_explain_and_profile(fixed):
     assert (call.flops, call.seconds, len(call.layers)) == (2 * 7 * 5 * 9 * 7 * 9, None, 2)
     assert (report.conversions, report.weight_bytes >= 7 * 5 * 9 * 4) == (0, True)
     assert timed.calls[0].seconds == timed.seconds > 0
-    assert json.loads(timed.to_json())["calls"][0]["kernel"] == call.kernel
+    entries = json.loads(timed.to_json())
+    assert (entries["calls"][0]["kernel"], entries["stages"]) == (call.kernel, 1)
     assert call.kernel in str(report)
     assert call.considered
     assert all(other in report.table(considered=True) for other in call.considered)

@@ -109,7 +109,8 @@ class Report:
         return sum(times) if times else None
 
     def to_json(self) -> str:
-        totals = {"conversions": self.conversions, "flops": self.flops, "seconds": self.seconds}
+        derived = ("stages", "conversions", "flops", "seconds")
+        totals = {name: getattr(self, name) for name in derived}
         return json.dumps(asdict(self) | totals, indent=2)
 
     def table(self, considered: bool = False) -> str:
