@@ -87,13 +87,13 @@ def test_several_series_are_listed_and_chosen():
     write_dicom("ct", VOXELS, OBLIQUE, SeriesDescription="Venous", SeriesInstanceUID="1.2.3")
     write_dicom("ct", VOXELS[..., :3], OBLIQUE, SeriesNumber=12, SeriesDescription="Venous thin")
     with pytest.raises(
-        InputError, match=r'2 \("Venous", CT, 7 images\); 12 \("Venous thin", CT, 3'
+        InputError, match=r'2 \("Venous", CT, 7 images\); series 12 \("Venous thin", CT, 3'
     ):
         opened("ct")
     for choice in ("2", "venous", "1.2.3"):
         assert_is_phantom(opened("ct", series=choice))
     assert opened("ct", series="THIN").shape == (12, 10, 3)
-    with pytest.raises(InputError, match="no series '1', but 2"):
+    with pytest.raises(InputError, match="no series '1', only series 2"):
         opened("ct", series="1")
 
 

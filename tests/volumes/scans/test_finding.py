@@ -44,7 +44,7 @@ def test_dicom_folders_are_found_at_any_depth():
     with pytest.raises(InputError, match="or one scan: 1.2.3, anna_study_ct"):
         results("in", "a.nii")
     assert results("in", "a.nii", series="5") == {"1.2.3": "a.nii"}
-    with pytest.raises(InputError, match='No series in in matches.* 5 \\("", CT, 2 images'):
+    with pytest.raises(InputError, match='No series in in matches.* series 5 \\("", CT, 2 images'):
         results("in", "out", series="9")
 
 

@@ -95,7 +95,7 @@ def _series_below(top: Path, choice: str | None) -> list[Source]:
             found.append(replace(source, name=name, series=each.uid))
     if not found:
         listed = files.listed(seen)
-        raise InputError(f"No series in {top} matches --series {choice!r}. There are {listed}.")
+        raise InputError(f"No series in {top} matches --series {choice!r}. It holds {listed}.")
     return found
 
 

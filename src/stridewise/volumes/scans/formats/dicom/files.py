@@ -97,7 +97,7 @@ def listed(present: Sequence[Series]) -> str:
     for series, tag in zip(present[:_MOST_LISTED], tags(present), strict=False):
         count = sum(frame_count(image) for image in series.images)
         modality, images = series.images[0].get("Modality", "?"), counted(count, "image")
-        lines.append(f'{tag} ("{series.description}", {modality}, {images})')
+        lines.append(f'series {tag} ("{series.description}", {modality}, {images})')
     return "; ".join(lines + ["and more"] * (len(present) > _MOST_LISTED))
 
 

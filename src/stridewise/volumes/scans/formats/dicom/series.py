@@ -69,7 +69,7 @@ def _chosen(present: list[files.Series], path: Path, wanted: Wanted) -> files.Se
         raise InputError("It holds no DICOM image. Segmentations, doses and reports are not scans.")
     if wanted.series is not None:
         if not (chosen := files.matching(present, wanted.series)):
-            raise InputError(f"It has no series {wanted.series!r}, but {files.listed(present)}.")
+            raise InputError(f"It has no series {wanted.series!r}, only {files.listed(present)}.")
     else:
         scouts = [each for each in present if all(map(_is_scout, each.images))]
         chosen = [each for each in present if each not in scouts] or present
