@@ -235,6 +235,20 @@ def test_a_folder_that_cannot_be_converted_says_why(stridewise, monkeypatch):
     assert "extra nnunet" in stridewise("convert results/Liver/2d a.safetensors", 1)
 
 
+def test_a_command_line_takes_steps_out_of_a_recipe(stridewise):
+    stridewise("convert net plain.safetensors")
+    stridewise("convert net a.safetensors --clip -1 1 --nan -5 --threshold 0.9 --mean 3 --mirror 0")
+    full = sw.load("a.safetensors").recipe
+    assert (full.intensities, full.threshold) == ((Intensities(clip=(-1, 1), nan=-5, mean=3),), 0.9)
+
+    undoing = "--no-clip --nan none --threshold none --normalize none --no-mirror"
+    stridewise(f"convert a.safetensors b.safetensors {undoing}")
+    assert sw.load("b.safetensors").recipe == sw.load("plain.safetensors").recipe
+    stridewise(f"segment a.safetensors scan.nii out.nii {undoing}")
+    np.testing.assert_array_equal(load("out.nii"), labels_of(SCAN))
+    assert "not both" in stridewise("segment net scan.nii out.nii --clip 0 1 --no-clip", 1)
+
+
 def test_one_way_to_normalise_replaces_another():
     ct, mr = Intensities(clip=(0, 9), mean=1, std=2), Intensities("masked")
     recipe = Recipe(channels=2, intensities=(ct, mr))

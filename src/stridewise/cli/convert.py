@@ -27,6 +27,7 @@ def convert(
     channels: shared.Channels = None,
     nan: shared.Nan = None,
     clip: shared.Clip = None,
+    no_clip: shared.NoClip = False,
     normalize: shared.Normalize = None,
     percentiles: shared.Percentiles = None,
     saturate: shared.Saturate = None,

@@ -21,11 +21,14 @@ Orient = Annotated[str | None, _grid("Turn each scan so that its axes run these 
 Axes = Annotated[str | None, _grid("Then take its axes in this order, as in 2,1,0.")]
 Crop = Annotated[bool | None, _grid("Cut off the zeros around each scan.", show_default=False)]
 Spacing = Annotated[str | None, _grid("Resample to voxels of these mm, as in 3x3x3, or none.")]
-ScanSpacing = Annotated[str | None, _grid("The scans' own voxels, if their files do not say.")]
-Channels = Annotated[int | None, _grid("If the model's file leaves them open.", min=1)]
+ScanSpacing = Annotated[str | None, _grid("The scans' own mm, in place of their files'.")]
+Channels = Annotated[
+    int | None, _grid("How many the net takes, if its file leaves it open.", min=1)
+]
 
-Nan = Annotated[float | None, _intensity("Put this in place of NaN and infinity.")]
-Clip = Annotated[_Pair, _intensity("The lowest and the highest.")]
+Nan = Annotated[str | None, _intensity("The number to put in place of NaN and infinity, or none.")]
+Clip = Annotated[_Pair, _intensity("Limit them to a lowest and a highest, as in -300 400.")]
+NoClip = Annotated[bool, _intensity("Skip the recipe's clipping.", "--no-clip")]
 Normalize = Annotated[
     str | None, _intensity("By each scan: zscore, nonzero, masked, minmax, percentile or none.")
 ]
@@ -41,10 +44,10 @@ NoMirror = Annotated[bool, _windows("Skip the recipe's flips, for speed.", "--no
 
 Output = Annotated[str | None, _results("labels, probabilities or logits.", "--output")]
 Regions = Annotated[str | None, _results("The label that each sigmoid output paints.")]
-Threshold = Annotated[float | None, _results("The probability that a label must pass.")]
-Labels = Annotated[str | None, _results("Their names: background,spleen or 1=spleen,5=liver.")]
+Threshold = Annotated[str | None, _results("The probability that a label must pass, or none.")]
+Labels = Annotated[str | None, _results("Names: background,spleen or 1=spleen,5=liver.")]
 
 Ensemble = Annotated[list[Path] | None, _weights("Another model to average with.")]
-Folds = Annotated[str | None, _weights("As in 0,1,2 or all. By default, those there.")]
-Checkpoint = Annotated[str | None, _weights("In place of a folder's checkpoint_final.pth.")]
+Folds = Annotated[str | None, _weights("Which to average, as in 0,1. By default, every one.")]
+Checkpoint = Annotated[str | None, _weights("In place of checkpoint_final.pth or model.pt.")]
 Trust = Annotated[bool, _weights("Load a folder that could run code.", "--trust")]

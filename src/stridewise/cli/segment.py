@@ -22,9 +22,13 @@ def segment(
     destination: Annotated[
         Path, Argument(help="The result's file, or a folder.", metavar="OUTPUT")
     ],
-    series: Annotated[str | None, _scans("A DICOM series' number or description, or all.")] = None,
+    series: Annotated[
+        str | None, _scans("A DICOM series' number, UID or description, or all. Or a TIFF's image.")
+    ] = None,
     take_channels: Annotated[str | None, _scans("The image's channels to use, from 0.")] = None,
-    previous_stage: Annotated[Path | None, _scans("Its labels, for a cascade.")] = None,
+    previous_stage: Annotated[
+        Path | None, _scans("The first model's labels, for a cascade.")
+    ] = None,
     orient: shared.Orient = None,
     axes: shared.Axes = None,
     crop: shared.Crop = None,
@@ -33,6 +37,7 @@ def segment(
     channels: shared.Channels = None,
     nan: shared.Nan = None,
     clip: shared.Clip = None,
+    no_clip: shared.NoClip = False,
     normalize: shared.Normalize = None,
     percentiles: shared.Percentiles = None,
     saturate: shared.Saturate = None,
@@ -50,7 +55,7 @@ def segment(
     regions: shared.Regions = None,
     threshold: shared.Threshold = None,
     labels: shared.Labels = None,
-    format: Annotated[str | None, _results("Their ending in a folder, as in .seg.nrrd.")] = None,
+    format: Annotated[str | None, _results("The ending in a folder, as in .seg.nrrd.")] = None,
     measurements: Annotated[Path | None, _results("A CSV file for each label's volume.")] = None,
     preview: Annotated[bool, _results("Also write a PNG of three slices.", "--preview")] = False,
     probabilities: Annotated[

@@ -76,7 +76,7 @@ _OF_INTENSITIES: dict[str, Parser] = {
     "mean": numbers,
     "std": numbers,
 }
-NAMES = (*_OF_RECIPE, *_OF_INTENSITIES, "no_mirror", "labels")
+NAMES = (*_OF_RECIPE, *_OF_INTENSITIES, "no_clip", "no_mirror", "labels")
 
 
 class Overrides:
@@ -91,10 +91,12 @@ class Overrides:
             }
             for table in (_OF_RECIPE, _OF_INTENSITIES)
         )
-        if flag("no_mirror", options.get("no_mirror")):
-            if self._fields.get("mirror"):
-                raise InputError("Pass --mirror or --no-mirror, but not both.")
-            self._fields["mirror"] = ()
+        switches = ("clip", self._intensities, None), ("mirror", self._fields, ())
+        for name, settings, off in switches:
+            if flag(f"no_{name}", options.get(f"no_{name}")):
+                if settings.get(name):
+                    raise InputError(f"Pass --{name} or --no-{name}, but not both.")
+                settings[name] = off
         self._labels = _parsed_labels(options.get("labels"))
 
     @property
