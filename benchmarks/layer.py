@@ -1,4 +1,4 @@
-"""Race single convolutions against the peers. `benchmarks/notation.py` explains the names.
+"""Race single convolutions against the peers. `workloads/notation.py` explains the names.
 
 python -m benchmarks.layer "1x32x64x64x64 o32 k3 p1" "1x32x19x23 g32 k5 p4 d2"
 """

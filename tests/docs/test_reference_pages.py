@@ -8,7 +8,7 @@ import re
 from operator import attrgetter
 
 import pytest
-from manual import PAGES
+from manual import PAGES, ROOT
 
 import stridewise as sw
 
@@ -52,7 +52,22 @@ def test_everything_public_is_documented():
     assert set(public_callables()) - set(SIGNATURES) == set()
 
 
+def anchors(page):
+    """The names that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`(\w+/[\w/]+\.(?:py|sh))`", page.read_text())
+    homes = ROOT, ROOT / "src", ROOT / "src/stridewise"
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
