@@ -22,7 +22,7 @@ TaskSeconds = list[list[float]]
 CALL_SECONDS, WAKE_SECONDS = 5e-6, 100e-6
 """Assumed: for threads to go from one call to the next, and for helpers to join a run."""
 
-_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
 def time_tasks(program: Program, arena: np.ndarray, addresses: Sequence[int]) -> TaskSeconds:
@@ -34,7 +34,7 @@ def time_tasks(program: Program, arena: np.ndarray, addresses: Sequence[int]) ->
         kernel, arguments = _Kernel(call.code), call.arguments.ctypes.data
         stamps = [time.thread_time()]
         for task in range(call.tasks):
-            kernel(arguments, bases, task, scratch)
+            kernel(arguments, bases, task, scratch, task > 0)
             stamps.append(time.thread_time())
         seconds.append(np.diff(stamps).tolist())
     return seconds

@@ -28,9 +28,9 @@ class LargeFrame(Kernel):
 
 def test_a_new_thread_can_run_a_kernel_with_a_large_frame(target):
     address = jit.address_of(Routine(LargeFrame(), (), target.isa))
-    kernel, words = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address), np.zeros(2, np.int64)
+    kernel, words = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(address), np.zeros(2, np.int64)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(kernel, words.ctypes.data, 0, 41, 0).result()
+        thread.submit(kernel, words.ctypes.data, 0, 41, 0, 0).result()
     assert words[0] == 41
 
 

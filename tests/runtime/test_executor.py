@@ -93,6 +93,30 @@ def test_each_task_runs_once_and_calls_keep_their_order(threads):
         check_tickets(executor)
 
 
+@dataclass(frozen=True)
+class Relay(Kernel):
+    """Each task notes whether it `follows`, and what it finds in scratch, and leaves its number."""
+
+    def emit(self, k, notes, first):
+        baton, note = k.scratch.cast("int64"), notes.at(first + k.task)
+        note.write(k.follows)
+        (note + 1).write(baton.read())
+        baton.write(first + k.task)
+
+
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
+def test_a_task_follows_only_on_the_scratch_of_the_one_before(threads):
+    notes = np.zeros((3000, 2), np.int64)
+    view = View(Buffer(FIRST_ARRAY_BASE), "int64", notes.shape, (2, 1))
+    launches = (Launch(Relay(), {"notes": view, "first": n}, 1000, 1e7, 8) for n in (0, 1000, 2000))
+    program = link([PlannedCall("relay", [each]) for each in launches], default_target())
+    Executor(threads).run(program, [notes.ctypes.data])
+    (following,) = notes[:, 0].nonzero()
+    assert (notes[following, 1] == following - 1).all()
+    assert not notes[::1000, 0].any()
+    assert len(following) == 2997 if threads == 1 else len(following) > 1000
+
+
 def test_helpers_that_get_no_core_hold_nothing_up():
     late = []
     helpers = SimpleNamespace(offer=late.append, dismiss=lambda run: None)

@@ -45,6 +45,8 @@ class Emitter:
         """The number of the running task, among those of its call."""
         self.scratch = Pointer(function, "%scratch", "float32")
         """Memory that belongs to this thread, aligned to a cache line."""
+        self.follows = Index(function, "%follows")
+        """1 if the scratch is as the task numbered before this one left it, or else 0."""
 
     def index(self, number: Int) -> Index:
         """An integer as a run-time value, even if it is a constant."""

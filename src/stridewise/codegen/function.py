@@ -117,7 +117,7 @@ class Function:
         bits = self.isa.lanes * 32
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         attributes = f"nounwind {widths} {self._abi.attributes}"
-        parameters = "ptr %arguments, ptr %bases, i64 %task, ptr %scratch"
+        parameters = "ptr %arguments, ptr %bases, i64 %task, ptr %scratch, i64 %follows"
         return "\n".join(
             (
                 f"define {self._abi.convention} void @{symbol}({parameters}) {attributes} {{",

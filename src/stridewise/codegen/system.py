@@ -60,9 +60,15 @@ def report_bad_index(k: Emitter, call: Index, index: Index, size: Index) -> None
         (words + 1).write(index)
 
 
-def call_kernel(k: Emitter, code: Index, arguments: Pointer, task: Int) -> None:
+def call_kernel(k: Emitter, code: Index, arguments: Pointer, task: Int, follows: Int = 0) -> None:
     """Run a task of another kernel, with this one's bases and scratch."""
-    operands = f"ptr {arguments.name}", "ptr %bases", f"i64 {task}", "ptr %scratch"
+    operands = (
+        f"ptr {arguments.name}",
+        "ptr %bases",
+        f"i64 {task}",
+        "ptr %scratch",
+        f"i64 {follows}",
+    )
     k.function.call(pointer_to(code).name, "void", *operands)
 
 

@@ -69,6 +69,8 @@ class MachineCosts:
     group_shuffle: float = 0.4
     depthwise_load: float = 4.5
     depthwise_store: float = 4.5
+    expanded_task: float = 600  # to find a box, its ring and its weights
+    handovers: float = 1.5  # for each core: how often it takes over a walk from another
     winograd_input: float = 1.3  # for each point and each transformed axis
     winograd_output: float = 0.8
     winograd_write: float = 30  # for each tile
@@ -105,7 +107,6 @@ class MachineCosts:
     # How far ahead kernels prefetch. Not every CPU does that in time by itself.
     weight_words_ahead: int = 256  # into L1
     winograd_words_ahead: int = 2048  # into L2, at the least
-    gathered_pixels_ahead: int = 8
     rows_ahead: int = 4
     squares_ahead: int = 2
 

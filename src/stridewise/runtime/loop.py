@@ -19,6 +19,7 @@ from stridewise.codegen import (
     Pointer,
     choose,
     maximum,
+    minimum,
     system,
 )
 from stridewise.runtime.program import Column
@@ -27,6 +28,10 @@ LINE = CACHE_LINE // 8
 CALL_STEP = 1 << 40
 """A share's counter holds the call that it is in, times this, plus the tasks taken from it."""
 
+NO_TASK = -2
+"""A number that no task's follows."""
+LONGEST_CLAIM_CYCLES = 200_000
+"""A thread claims short tasks together, since each claim waits for all its stores to land."""
 SPINS_BEFORE_YIELDING = 200
 CYCLES_PER_YIELD = 20_000
 UNLIMITED_CYCLES = 1 << 62
@@ -131,16 +136,22 @@ class _Worker:
         code, arguments, tasks, cycles = ((row + column.value).read() for column in Column)
         first, stop = tasks * share // self.threads, tasks * (share + 1) // self.threads
         counter = self.field(Field.SHARES) + share * LINE
-        finished = k.variable(k.index(0))
+        finished, previous = k.variable(k.index(0)), k.variable(k.index(NO_TASK))
+        most = LONGEST_CLAIM_CYCLES // maximum(cycles, 1)
         with k.section(repeat=True) as leave:
             seen = system.atomic_read(counter)
             ticket = maximum(seen, call * CALL_STEP)
             task = first + (ticket - call * CALL_STEP)
             leave((task >= stop) | self.must_leave())
-            with k.when(system.atomic_replace(counter, seen, ticket + 1)):
-                system.call_kernel(k, code, system.pointer_to(arguments), task)
-                finished.value += 1
-                self.cycles_left.value -= cycles
+            # Half is left, so that the threads can finish together.
+            count = maximum(minimum((stop - task) // 2, most), 1)
+            with k.when(system.atomic_replace(counter, seen, ticket + count)):
+                with k.range(task, task + count) as number:
+                    follows = choose(previous.value + 1 < number, 0, 1)
+                    system.call_kernel(k, code, system.pointer_to(arguments), number, follows)
+                    previous.value = k.index(number)
+                finished.value += count
+                self.cycles_left.value -= cycles * count
         with k.when(finished.value > 0):
             system.atomic_add(self.field(Field.DONE), finished.value)
 

@@ -72,6 +72,13 @@ def test_boxes_with_halos(text, box, is_one_plane, target):
         check_block(text, target=target)
 
 
+@pytest.mark.parametrize("threads", [1, 3, 64])
+def test_a_walk_is_resumed_or_taken_over_at_any_plane(threads):
+    """The first task of each thread's share finds no ring."""
+    with expanding((1, 2, 1)):
+        check_block("2x54x5x9x31 g54 k3 p1", threads=threads)
+
+
 @pytest.mark.parametrize(
     ("text", "order"),
     [

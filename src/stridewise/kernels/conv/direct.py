@@ -168,7 +168,7 @@ class _Task:
                 self._prefetch_output(start + row, panel, counts)
             with k.range(taps) as t, self.loader.rows(row, t) as left:
                 right = weights + t * (per_tap * self.width)
-                ahead = weights_ahead + self._rows_ahead(start + row, panel, c, is_last)
+                ahead = weights_ahead + self._rows_ahead(start + row, panel, c, depth, is_last)
                 tile.multiply_rows(
                     left, right, depth, leftover=words % prefetch.UNROLL, prefetchers=ahead
                 )
@@ -198,7 +198,7 @@ class _Task:
         return [prefetch.WeightPrefetcher(self.k, following, self.width, tiles, prefetches)]
 
     def _rows_ahead(
-        self, pixel: Int, panel: Int, c: Int, is_last: Bool
+        self, pixel: Int, panel: Int, c: Int, depth: Int, is_last: Bool
     ) -> list[prefetch.Prefetcher]:
         """A prefetcher for this tile's rows in the next block. The panels share them out."""
         if not (prefetches := self.kernel.row_prefetches):
@@ -208,7 +208,8 @@ class _Task:
         pixel += choose(is_last, self.block.pixels, 0)
         channel = self.group * self.channels + choose(is_last, 0, c + self.block.channels)
         first = tensor.at(self.sample, channel, 0, 0, pixel)
-        return [prefetch.RowPrefetcher(first, tensor.strides[4], self.loader.per_word, prefetches)]
+        rows, per_word = min(rows, self.tile.rows), self.loader.per_word
+        return [prefetch.row_prefetcher(first, tensor.strides[4], rows, depth, per_word)]
 
     def _is_flat(self) -> bool:
         return all(is_constant(size, 1) for size in self.sink.output.shape[2:4])

@@ -4,6 +4,7 @@ The pointwise layer's results go from the registers into a ring of padded planes
 depthwise layer reads them. So the expanded tensor, the largest of such a net, is never made.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.formulas import apply_formula
 from stridewise.kernels.common.sink import Sink, SinkArguments
 from stridewise.kernels.conv.depthwise import Axis, Count, slide
-from stridewise.kernels.conv.prefetch import Prefetcher, RowPrefetcher, WeightPrefetcher
+from stridewise.kernels.conv.prefetch import Prefetcher, WeightPrefetcher, row_prefetcher
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape, lane_counts
 from stridewise.kernels.conv.zero_points import ZeroTerms, starting_sums
 from stridewise.kernels.tasks import Splits, share_of
@@ -31,13 +32,14 @@ class Expansion(NamedTuple):
     tile: TileShape
     prefetches: int
     """Requests for the next task's weights, in `UNROLL` steps."""
-    row_prefetches: int
-    """Requests for the pixels that come later, in as many steps."""
 
 
 @dataclass(frozen=True)
 class ExpandedDepthwise(Kernel):
-    """Both layers in one call. A task walks the depth of a box, for some panels of channels.
+    """Both layers in one call. A *walk* takes a box through the depth, for some panels of channels.
+
+    A task is a few planes of a walk. It goes on with the ring that the task before it left, if its
+    thread ran that too. So short tasks cost no halo.
 
     The pointwise weights are [panel, depth, lane], and the depthwise ones [vector, tap, lane].
     Each plane of a box has statistics of its own, so no cut of the depth changes their bits.
@@ -70,35 +72,41 @@ class ExpandedDepthwise(Kernel):
         pads: tuple[Int, ...],
         splits: Splits,
     ) -> None:
-        (sample, _, _), *shares, (_, *panels) = (share_of(k, split) for split in splits)
+        (sample, _, _), *shares, (_, *panels), (_, *planes) = (share_of(k, s) for s in splits)
+        spans = [(0, splits[-1][2]), *(share[1:] for share in shares)]
         box = [
             _Extent(first, stop - first, first * axis.stride - pad)
-            for (_, first, stop), axis, pad in zip(shares, self.axes, pads, strict=True)
+            for (first, stop), axis, pad in zip(spans, self.axes, pads, strict=True)
         ]
         width, depth = self.expansion.tile.columns * k.lanes, self.axes[0]
         first, stop = (minimum(panel * width, self.expansion.outputs) for panel in panels)
         ring, output = _Ring(k, self, box, first, source.shape[2:]), Sink(k, self.epilogue, sink)
-        ring.clear_padding(stop)
+        begins = (k.follows <= 0) | (planes[0] <= 0)
+        with k.when(begins):
+            ring.clear_padding(stop)
+        missing = choose(begins, planes[0] * depth.step, depth.staged(planes[0]))
+        staged = k.variable(k.index(missing))
         expander = _Expander(
             k, self.expansion, ring, source, sample, pointwise, zero_terms, operands
         )
-        expander.look_ahead(panels[0], panels[1], depth.staged(box[0].outputs))
+        expander.look_ahead(panels[0], panels[1], staged.value, depth.staged(box[0].outputs))
         convolver = _Convolver(k, self, ring, depthwise, output, sample)
-        with k.range(box[0].outputs) as d:
-            part = box[0].first + d
-            for (number, _, _), (_, length, total) in zip(shares[1:], splits[2:4], strict=True):
+        with k.range(*planes) as d:
+            part = d
+            for (number, _, _), (_, length, total) in zip(shares, splits[1:3], strict=True):
                 part = part * ceil_div(total, length) + number
             output.begin(sample, part, first, stop)
             with k.range(first, stop, width) as panel:
-                with k.range(minimum(d, 1) * depth.staged(d), depth.staged(d + 1)) as plane:
+                with k.range(staged.value, depth.staged(d + 1)) as plane:
                     with k.when(ring.has(plane)):
                         expander.fill(plane, panel)
                 with k.range(panel, minimum(panel + width, stop), k.lanes) as channel:
                     convolver.write_plane(d, channel)
+            staged.value = k.index(depth.staged(d + 1))
 
 
 class _Extent(NamedTuple):
-    """A task's box along one axis."""
+    """A walk's box along one axis."""
 
     first: Int
     outputs: Int
@@ -139,6 +147,16 @@ class _Ring:
     def plane(self, channel: Int, number: Int) -> Pointer:
         vector = (channel - self.first_channel) // self.k.lanes
         return self.k.scratch + vector * self.vector_pitch + number % self.planes * self.plane_pitch
+
+    def planes_from(self, channel: Int, number: Int) -> Iterator[tuple[Int, Pointer]]:
+        """A loop over the planes from this one on that are not padding, with their taps."""
+        k, z = self.k, self.box[0].corner + number
+        first, stop = maximum(-z, 0), minimum(self.sizes[0] - z, self.planes)
+        slot = k.variable(k.index((number + first) % self.planes * self.plane_pitch))
+        with k.range(first, stop) as tap:
+            yield tap, self.plane(channel, 0) + slot.value
+            following = slot.value + self.plane_pitch
+            slot.value = k.index(choose(following < self.vector_pitch, following, 0))
 
     def clear_padding(self, stop_channel: Int) -> None:
         k = self.k
@@ -184,11 +202,12 @@ class _Expander:
         self.width = self.layer.tile.columns * self.k.lanes
         self.weights_ahead: list[Prefetcher] = []
 
-    def look_ahead(self, first_panel: Int, stop_panel: Int, planes: Int) -> None:
+    def look_ahead(self, first_panel: Int, stop_panel: Int, plane: Int, planes: Int) -> None:
         """Spread the prefetching of the next task's weights over all of this one's tiles."""
         if prefetches := self.layer.prefetches:
             ring, last = self.ring, self.weights.shape[0] - (stop_panel - first_panel)
             start = self.weights.at(minimum(stop_panel, last))
+            start += (stop_panel - first_panel) * self.weights.strides[0] * plane // planes
             tiles = planes * ceil_div(ring.rows * ring.columns, self.layer.tile.rows)
             prefetcher = WeightPrefetcher(self.k, start, self.width, maximum(tiles, 1), prefetches)
             self.weights_ahead.append(prefetcher)
@@ -212,17 +231,15 @@ class _Expander:
                     left = line + pixel * source.strides[4]
                     tile = RegisterTile(k, shape, counts)
                     tile.start_from(starts)
-                    ahead = self.weights_ahead + self._rows_ahead(left)
+                    ahead = self.weights_ahead + self._rows_ahead(left, depth)
                     tile.multiply(left, pitch, weights, depth, prefetchers=ahead, is_hot=True)
                     self._store(tile, channel, cursor, pixels - pixel)
 
-    def _rows_ahead(self, left: Pointer) -> list[Prefetcher]:
+    def _rows_ahead(self, left: Pointer, depth: int) -> list[Prefetcher]:
         """A prefetcher for these pixels in the next plane or, if there is none, a few rows on."""
-        if not (prefetches := self.layer.row_prefetches):
-            return []
-        strides, per_word = self.source.strides, self.layer.tile.multiply.products
+        strides, tile = self.source.strides, self.layer.tile
         later = left + (strides[2] if self.ring.planes > 1 else 2 * strides[3])
-        return [RowPrefetcher(later, strides[4], per_word, prefetches)]
+        return [row_prefetcher(later, strides[4], tile.rows, depth, tile.multiply.products)]
 
     def _store(self, tile: RegisterTile, channel: Int, cursor: _Cursor, valid: Int) -> None:
         k = self.k
@@ -272,8 +289,8 @@ class _Convolver:
         sums = [[k.variable(k.splat(0)) for _ in range(run)] for _ in range(rows)]
         weights = self.weights.at(channel // k.lanes)
         corner = h * height.step * ring.row_pitch + w * (width.step * k.lanes)
-        with k.range(depth.taps) as depth_tap, k.when(ring.has(d * depth.step + depth_tap)):
-            plane = ring.plane(channel, d * depth.step + depth_tap) + corner
+        for depth_tap, first in ring.planes_from(channel, d * depth.step):
+            plane = first + corner
             with k.range(height.taps) as height_tap:
                 taps = weights + (depth_tap * height.taps + height_tap) * (width.taps * k.lanes)
                 factors = [self._load(taps, tap) for tap in range(width.taps)]

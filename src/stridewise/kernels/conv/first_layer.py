@@ -51,15 +51,18 @@ class FirstLayer(Kernel):
         panel_width = self.panel_outputs(k.lanes)
         with k.range(runs.start, runs.stop) as number:
             d, h, w = start = lines.start_of(number, sink.output)
-            lines.copy(start, k.scratch)
+            lines.copy(start, lines.start_of(number + 1, sink.output), k.scratch)
             remaining = sink.output.shape[4] - w
             with k.range(0, minimum(self.run.pixels, remaining), self.tile.rows) as x:
                 for first_channel, count in k.pieces(self.out_channels, panel_width):
                     tile = RegisterTile(k, self.tile, lane_counts(count, k.lanes))
                     panel = weights.at(lines.group, first_channel // panel_width)
+                    channel = lines.group * self.out_channels + first_channel
+                    for row in range(self.tile.rows):
+                        for lane in range(0, count, k.lanes):
+                            sink.prefetch((lines.sample, d, h, w + x + row), channel + lane)
                     for term, place in lines.steps(start, x):
                         tile.step(k.scratch + place, self.run.stride, panel + term * panel_width)
                         tile.fetch_ahead(panel + term * panel_width)
-                    channel = lines.group * self.out_channels + first_channel
                     with sink.channels(channel, tile.counts) as writer:
                         writer.put_run((lines.sample, d, h, w + x), tile.sums, remaining - x)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from stridewise.base.rounding import ceil_div
 from stridewise.codegen import Emitter, Int, Pointer, Tensor
-from stridewise.codegen.scalars import is_constant, maximum, minimum, unravel, within
+from stridewise.codegen.scalars import dot, maximum, minimum, unravel, within
 from stridewise.kernels.common.formulas import apply_formula
 from stridewise.kernels.common.source import Reader
 from stridewise.kernels.conv.operand_loaders import WindowArguments
-from stridewise.kernels.machine import COSTS
+
+Start = tuple[Int, Int, Int]
+"""The depth, height and width of a run's first output."""
 
 
 class Run(NamedTuple):
@@ -47,23 +49,26 @@ class Lines:
     def words(self) -> Int:
         return self.window[0][0] * self.window[0][1] * self.channels * self.pitch
 
-    def start_of(self, number: Int, output: Tensor) -> tuple[Int, Int, Int]:
+    def start_of(self, number: Int, output: Tensor) -> Start:
         """The first pixel of a run. They are numbered through depth, height and width."""
         depth, height, width = output.shape[2:]
         pixels = self.run.pixels
         d, h, run = unravel(number, (depth, height, ceil_div(width, pixels)))
         return d, h, run * pixels
 
-    def copy(self, start: tuple[Int, Int, Int], target: Pointer) -> None:
+    def copy(self, start: Start, following: Start, target: Pointer) -> None:
+        """Copy the lines of one run, and prefetch those of a following one."""
         first = start[2] * self.run.stride - self.window[3][2]
+        moves = tuple((b - a) * n for a, b, n in zip(start, following, self.window[1], strict=True))
+        aheads = [dot(moves, reader.tensor.strides[2:]) for reader in self.readers]
         for tap, (z, y) in self._live_taps(start):
-            for reader in self.readers:
+            for reader, ahead in zip(self.readers, aheads, strict=True):
                 with self.k.range(reader.piece.channels) as c:
                     line = target + (tap * self.channels + reader.first_channel + c) * self.pitch
                     place = (self.sample, self.group * reader.piece.channels + c, z, y)
-                    self._copy_line(reader, place, first, line)
+                    self._copy_line(reader, place, first, line, ahead)
 
-    def steps(self, start: tuple[Int, Int, Int], x: Int) -> Iterator[tuple[Int, Int]]:
+    def steps(self, start: Start, x: Int) -> Iterator[tuple[Int, Int]]:
         """A loop over the terms of the run's pixel `x`: the number of each, and where it lies."""
         k, run = self.k, self.run
         for tap, _ in self._live_taps(start):
@@ -72,7 +77,7 @@ class Lines:
             with k.range(*lines) as n, k.range(run.taps) as t:
                 yield n * run.taps + t, n * self.pitch + x * run.stride + t * run.dilation
 
-    def _live_taps(self, start: tuple[Int, Int, Int]) -> Iterator[tuple[Int, tuple[Int, Int]]]:
+    def _live_taps(self, start: Start) -> Iterator[tuple[Int, tuple[Int, Int]]]:
         """The depth and height taps that are not padding, and the rows that they read."""
         k, (kernel, strides, dilations, pads) = self.k, self.window
         depth, height = self.readers[0].tensor.shape[2:4]
@@ -83,12 +88,14 @@ class Lines:
                 with k.when(within(y, height)):
                     yield depth_tap * kernel[1] + height_tap, (z, y)
 
-    def _copy_line(self, reader: Reader, place: tuple[Int, ...], first: Int, line: Pointer) -> None:
+    def _copy_line(
+        self, reader: Reader, place: tuple[Int, ...], first: Int, line: Pointer, ahead: Int
+    ) -> None:
         """Copy the input's pixels from `first` on, with zeros for those that are not there."""
         k, tensor = self.k, reader.tensor
         room = self.pitch - k.lanes
         operands = [each.at(*place[:2]).broadcast() for each in reader.operands]
-        row_stride = tensor.strides[2 if is_constant(tensor.shape[3], 1) else 3]
+        pixels, step = tensor.at(*place, first), tensor.strides[4]
         start = minimum(maximum(-first, 0), room)
         stop = maximum(minimum(tensor.shape[4] - first, room), start)
         with k.range(0, start, k.lanes) as x:
@@ -98,8 +105,8 @@ class Lines:
             x = maximum(minimum(unmoved, stop - k.lanes), start)
             for is_whole in k.either(x + k.lanes <= stop):
                 count = k.lanes if is_whole else stop - x
-                stored = tensor.at(*place, first + x).load(count, tensor.strides[4])
+                stored = (pixels + x * step).load(count, step)
                 (line + x).store(apply_formula(k, reader.piece.prologue, [stored, *operands]))
-            (tensor.at(*place, first + x) + COSTS.rows_ahead * row_stride).prefetch(level=2)
+            (pixels + x * step + ahead).prefetch(level=2)
         with k.range(stop, room, k.lanes) as x:
             (line + x).store(k.splat(0))

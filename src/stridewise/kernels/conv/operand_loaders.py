@@ -12,7 +12,6 @@ from stridewise.codegen.scalars import choose, dot, maximum, minimum, unravel, w
 from stridewise.kernels.common.source import Reader
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.conv.zero_points import zero_point
-from stridewise.kernels.machine import COSTS
 
 WindowArguments = tuple[tuple[Int, ...], ...]
 """Kernel sizes, strides, dilations and leading pads, each for depth, height and width."""
@@ -71,6 +70,20 @@ def next_position(position: tuple[Int, ...], sizes: tuple[Int, ...]) -> tuple[In
     carried = next_position(position[:-1], sizes[:-1])
     outer = (choose(wraps, new, old) for new, old in zip(carried, position, strict=False))
     return (*outer, choose(wraps, 0, position[-1] + 1))
+
+
+class _Cursor:
+    """Walks through a grid from the pixel of some number."""
+
+    def __init__(self, k: Emitter, pixel: Int, sizes: tuple[Int, ...]) -> None:
+        self.k, self.sizes = k, sizes
+        self.places = [k.variable(k.index(each)) for each in unravel(pixel, sizes)]
+
+    def take(self) -> tuple[Int, ...]:
+        position = tuple(each.value for each in self.places)
+        for variable, place in zip(self.places, next_position(position, self.sizes), strict=True):
+            variable.value = self.k.index(place)
+        return position
 
 
 class InPlaceLoader:
@@ -188,15 +201,14 @@ class GatheredLoader(CopiedLoader):
         with k.range(taps) as tap, k.range(0, self.pixels, self.tile.rows) as row:
             self._flag(row, tap).write(0)
         sizes = (1, *self.grid)
-        cursor = [k.variable(k.index(each)) for each in unravel(self.first_pixel, sizes)]
+        cursors = [_Cursor(k, self.first_pixel + n, sizes) for n in (0, self.block.pixels)]
         with k.range(self.pixels) as row:
-            position = tuple(each.value for each in cursor)
-            corner = [place * stride for place, stride in zip(position[1:], strides, strict=True)]
+            (sample, *here), (_, *later) = (cursor.take() for cursor in cursors)
+            corner = [place * stride for place, stride in zip(here, strides, strict=True)]
+            self._ahead = tuple(n * s - c for n, s, c in zip(later, strides, corner, strict=True))
             with k.range(taps) as tap:
                 places = tuple(a + b for a, b in zip(corner, self._offsets(tap), strict=True))
-                self._fetch(self.sample + position[0], places, row, tap, first_channel)
-            for variable, place in zip(cursor, next_position(position, sizes), strict=True):
-                variable.value = k.index(place)
+                self._fetch(self.sample + sample, places, row, tap, first_channel)
 
     @contextmanager
     def rows(self, first_row: Int, tap: Int) -> Iterator[list[Pointer]]:
@@ -231,9 +243,8 @@ class GatheredLoader(CopiedLoader):
                     self.tile.multiply.store_inputs(target + channel, k.splat(0), k.lanes)
 
     def _prefetch(self, reader: Reader, place: Pointer) -> None:
-        """Prefetch the same tap of a pixel further along the row."""
-        ahead = COSTS.gathered_pixels_ahead * self.window[1][2] * reader.tensor.strides[4]
-        (place + ahead).prefetch(level=2)
+        """Prefetch the same tap of the same row of the next block."""
+        (place + dot(self._ahead, reader.tensor.strides[2:])).prefetch(level=2)
 
     def _flag(self, row: Int, tap: Int) -> Pointer:
         return self._live + row // self.tile.rows * self.block.taps + tap

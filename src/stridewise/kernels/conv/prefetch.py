@@ -4,6 +4,7 @@ They keep to mapped memory: one that strays does not fault, but walks the page t
 """
 
 from stridewise.base.dtypes import ITEM_BYTES
+from stridewise.base.rounding import ceil_div, round_up
 from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer
 
 UNROLL = 4
@@ -55,5 +56,28 @@ class RowPrefetcher:
         return [start + offset for offset in range(0, steps * self.per_step, per_line)]
 
 
-Prefetcher = WeightPrefetcher | RowPrefetcher
+class SpanPrefetcher:
+    """Brings every line of some neighbouring bytes into L2, evenly over a tile's steps."""
+
+    def __init__(self, start: Pointer, size: int, depth: int) -> None:
+        self.start, self.per_step = start.cast("uint8"), ceil_div(size, depth)
+
+    def step(self, first: Int, number: int) -> None:
+        done, due = (round_up(steps * self.per_step, CACHE_LINE) for steps in (number, number + 1))
+        for offset in range(done, due, CACHE_LINE):
+            (self.start + first * self.per_step + offset).prefetch(level=2)
+
+
+def row_prefetcher(
+    start: Pointer, row_pitch: Int, rows: int, depth: Int, per_step: int
+) -> RowPrefetcher | SpanPrefetcher:
+    """What prefetches some rows in `depth` steps: in the order of memory, if they lie close."""
+    if isinstance(row_pitch, int) and isinstance(depth, int):
+        item = ITEM_BYTES[start.dtype]
+        if depth > 0 and 0 < row_pitch * item <= depth * per_step * item + CACHE_LINE:
+            return SpanPrefetcher(start, rows * row_pitch * item, depth)
+    return RowPrefetcher(start, row_pitch, per_step, ceil_div(rows, ROUNDS_PER_LINE))
+
+
+Prefetcher = WeightPrefetcher | RowPrefetcher | SpanPrefetcher
 """Its `step` is called after each step of the round that starts at depth `first`."""

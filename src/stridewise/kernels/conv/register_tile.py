@@ -117,7 +117,11 @@ class RegisterTile:
     def _stretches(self, depth: Int, leftover: Int) -> Iterator[tuple[Int, int]]:
         k = self.k
         if isinstance(depth, int):
-            yield from [(0, depth)] if depth < 2 * UNROLL else k.pieces(depth, UNROLL)
+            # Odd steps go first. LLVM would sink them into the epilogue, and spill their operands.
+            looped = depth - depth % UNROLL if depth >= 2 * UNROLL else 0
+            if looped < depth:
+                yield looped, depth - looped
+            yield from k.pieces(looped, UNROLL)
             return
         whole = depth - depth % UNROLL
         with k.range(0, whole, UNROLL) as first:

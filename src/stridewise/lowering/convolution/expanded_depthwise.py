@@ -14,7 +14,6 @@ from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED
 from stridewise.kernels.conv.depthwise import MOST_TAPS_IN_REGISTERS, Axis
 from stridewise.kernels.conv.expanded_depthwise import ExpandedDepthwise, Expansion
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
-from stridewise.kernels.conv.prefetch import ROUNDS_PER_LINE
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
@@ -29,8 +28,10 @@ from stridewise.lowering.views import View
 
 HALVINGS = (6, 6, 4)
 """How often each axis may be halved to make a box."""
+NARROW_PANELS = (2, 3)
+"""Widths of register tile, in vectors, that are tried beside the fastest."""
 LONG_STAY_PIXELS = 1024
-"""The pixels of a task at which one wait for its weights costs little."""
+"""The pixels of a walk at which one wait for its weights costs little."""
 
 
 class Cut(NamedTuple):
@@ -73,8 +74,9 @@ class ExpandedPlan:
             spec,
             [
                 (1, samples),
-                *zip(box, sizes, strict=True),
+                *zip(box[1:], sizes[1:], strict=True),
                 (self.cut.panels, pointwise.shape[packing.PANEL]),
+                (box[0], sizes[0]),
             ],
             self.cycles,
             scratch=4 * lanes * ring * tile.columns * self.cut.panels,
@@ -171,14 +173,14 @@ class _Estimate:
             if self.depthwise.has_statistics:
                 lengths[1:] = ({length} for length in best.box[1:])
             cut = min(self._cuts(lengths, target.cores, best.tile), key=_cheapness)
-        pixels, tile = math.ceil(math.prod(self._staged(best.box))), best.tile
+        walk = self._staged((self.outputs[0], *best.box[1:]))
+        pixels, tile = math.ceil(math.prod(walk)), best.tile
         expansion = Expansion(
             self.pointwise.channels,
             self.depthwise.groups,
             self.between,
             tile,
             tiles.prefetches(target, tile, pixels, self.weight_bytes) * (pixels < LONG_STAY_PIXELS),
-            ceil_div(tile.rows, ROUNDS_PER_LINE),
         )
         spec = ExpandedDepthwise(expansion, self.depthwise.epilogue, self.axes, self.block)
         return ExpandedPlan(best.cycles, spec, cut, self.is_one_plane)
@@ -195,23 +197,43 @@ class _Estimate:
         self, lengths: Sequence[set[int]], cores: int, tile: TileShape | None = None
     ) -> Iterator[Cut]:
         """Each cut into boxes of these lengths, with its cost on so many cores."""
-        for box in itertools.product(*lengths):
+        finishing = COSTS.store + costs.formula_cycles(self.between)
+        for face in itertools.product(*lengths[1:]):
+            box = (self.outputs[0], *face)
             boxes = self.depthwise.samples * math.prod(map(ceil_div, self.outputs, box))
             planes, rows, columns = self._staged(box)
             is_joined = box[2] >= self.outputs[2]
             line = math.ceil(rows * columns if is_joined else columns)
-            product = (line, self.vectors, self.pointwise.channels)
-            own = tile or tiles.best_tile(self.target, *product, self.multiply)
-            finishing = COSTS.store + costs.formula_cycles(self.between)
             lines = boxes * planes * (1 if is_joined else rows)
-            arithmetic = (
-                lines * tiles.product_cycles(own, *product, finishing) + self._window_cycles
-            )
-            panels = ceil_div(self.vectors, own.columns)
-            for count in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
-                readings = ceil_div(panels, count)
-                cycles = self._with_traffic(arithmetic, box, boxes, readings)
-                yield Cut(costs.with_imbalance(cycles, boxes * readings, cores), box, count, own)
+            product = (line, self.vectors, self.pointwise.channels)
+            for own in [tile] if tile else self._tiles(line):
+                expanding = lines * tiles.product_cycles(own, *product, finishing)
+                halo = expanding * (self.axes[0].taps - self.axes[0].step) / planes
+                panels = ceil_div(self.vectors, own.columns)
+                for count in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
+                    readings = ceil_div(panels, count)
+                    work = self._with_traffic(expanding + self._window_cycles, box, boxes, readings)
+                    walks = boxes * readings
+                    cycles, depth = min(
+                        (self._in_stretches(work, halo, walks, n, cores), n) for n in lengths[0]
+                    )
+                    yield Cut(cycles, (depth, *face), count, own)
+
+    def _tiles(self, pixels: int) -> set[TileShape]:
+        """The fastest tile for a line of pixels, and narrow ones, whose rings are smaller."""
+        widths = {min(self.vectors, most) for most in (self.vectors, *NARROW_PANELS)}
+        depth = self.pointwise.channels
+        return {tiles.best_tile(self.target, pixels, n, depth, self.multiply) for n in widths}
+
+    def _in_stretches(self, work: float, halo: float, walks: int, planes: int, cores: int) -> float:
+        """The time if each task takes so many planes of a walk through the depth.
+
+        A thread that takes over another's walk makes its halo again. All walks' cost `halo`.
+        """
+        tasks = walks * ceil_div(self.outputs[0], planes)
+        handovers = min(tasks - walks, COSTS.handovers * cores)
+        work += handovers * halo / walks + tasks * COSTS.expanded_task
+        return costs.with_imbalance(work, tasks, cores)
 
     @functools.cached_property
     def _window_cycles(self) -> float:
@@ -248,5 +270,5 @@ class _Estimate:
         return costs.overlapped(arithmetic, traffic) + clearing
 
 
-def _cheapness(cut: Cut) -> tuple[float, tuple[int, ...], int]:
-    return cut.cycles, cut.box, cut.panels
+def _cheapness(cut: Cut) -> tuple[float | tuple[int, ...], ...]:
+    return cut.cycles, cut.box, cut.panels, cut.tile.columns, cut.tile.rows
