@@ -73,7 +73,7 @@ def edited(**changes):
     del description["checksum"]
     description["recipe"] |= changes
     tensors, _ = tensor_file.decode(content)
-    return tensor_file.encode(tensors, {saved.METADATA_KEY: json.dumps(description)})
+    return b"".join(tensor_file.encode(tensors, {saved.METADATA_KEY: json.dumps(description)}))
 
 
 @pytest.mark.parametrize(

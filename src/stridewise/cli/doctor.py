@@ -18,7 +18,7 @@ from stridewise.engine.report import counted, mebibytes, printable
 from stridewise.torch.cuda import diagnose
 from stridewise.version import VERSION
 
-_PACKAGES = ("numpy", "llvmlite", "onnx", "safetensors", "torch", "triton")
+_PACKAGES = ("numpy", "llvmlite", "onnx", "torch", "triton")
 
 
 def doctor() -> None:

@@ -1,6 +1,5 @@
 """`compile` and `load`, the two ways to get a `Model`."""
 
-import io
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -98,13 +97,13 @@ def simplified(
     del source, content  # They would count towards the peak of memory.
 
     imported = replace(imported, graph=passes.simplify(imported.graph))
-    encoded = saved.to_bytes(imported)
-    if not key and len(encoded) < cache.WORTH_MAPPING_BYTES:
+    parts = saved.to_parts(imported)
+    size = sum(map(len, parts))
+    if not key and size < cache.WORTH_MAPPING_BYTES:
         return imported
-    del imported  # The files below can reuse its memory.
-    writes: list[Callable[[], Any]] = [partial(cache.store, "graph", key, encoded)] if key else []
-    writes.append(partial(cache.pageable_copy, io.BytesIO(encoded)))
-    threads = min(threads, len(encoded) // parallel.BYTES_PER_THREAD)
+    writes: list[Callable[[], Any]] = [partial(cache.store, "graph", key, *parts)] if key else []
+    writes.append(partial(cache.pageable_join, parts))
+    threads = min(threads, size // parallel.BYTES_PER_THREAD)
     return saved.from_bytes(parallel.run_all(writes, threads)[-1])
 
 

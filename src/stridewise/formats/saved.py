@@ -87,9 +87,9 @@ default that means what older files meant.
 
 def write(imported: Imported, path: str | os.PathLike[str]) -> None:
     """Saves a model. A save that fails leaves the old file whole."""
-    content = to_bytes(imported)
+    parts = to_parts(imported)
     with replacing(path) as file:
-        file.write(content)
+        file.writelines(parts)
 
 
 def read(path: str | os.PathLike[str]) -> Imported:
@@ -101,6 +101,11 @@ def read(path: str | os.PathLike[str]) -> Imported:
 
 
 def to_bytes(imported: Imported) -> bytes:
+    return b"".join(to_parts(imported))
+
+
+def to_parts(imported: Imported) -> list[memoryview]:
+    """A file's content, in parts that share the weights' memory."""
     graph = imported.graph
     constants = {x: x.data for x in _operands(graph) if x.data is not None}
     tensors = {str(i): _stored(data) for i, data in enumerate(constants.values())}

@@ -1,4 +1,4 @@
-"""The safetensors container. The library's NumPy reader copies, so reading is done here."""
+"""The safetensors container. The library would copy the weights, to read them and to write them."""
 
 import json
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import numpy as np
 
 from stridewise.base.dtypes import ITEM_BYTES, Array, numpy_dtype
 from stridewise.base.errors import ModelError
+from stridewise.base.rounding import round_up
 from stridewise.graph.shape_rules import quoted, require
 
 _PREFIXES = {"bfloat": "BF", "float": "F", "int": "I", "uint": "U"}
@@ -18,6 +19,7 @@ DTYPES = {"BOOL": "bool"} | {
     for long, short in _PREFIXES.items()
     if name.startswith(long)
 }
+_CODES = {name: code for code, name in DTYPES.items()}
 MAX_HEADER_BYTES = 100_000_000  # as in the library
 SIGNS_OF_DAMAGE = (
     ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
@@ -29,12 +31,21 @@ def looks_like(content: bytes | memoryview) -> bool:
     return content[4:9] == b"\0\0\0\0{"
 
 
-def encode(tensors: Mapping[str, Array], metadata: dict[str, str]) -> bytes:
-    from safetensors.numpy import save
+def encode(tensors: Mapping[str, Array], metadata: dict[str, str]) -> list[memoryview]:
+    """The parts of a file: its header, and then a view of each tensor's bytes.
 
-    # The library writes an array's memory as it lies, whatever its strides.
-    dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    return save(dense, metadata)
+    The widest elements come first, so that each tensor is aligned.
+    """
+    header: dict[str, Any] = {"__metadata__": metadata}
+    parts, end = [], 0
+    for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        span = end, (end := end + array.nbytes)
+        code = _CODES[array.dtype.name]
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
+        parts.append(array.ravel().view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(round_up(len(text), 8))
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
 
 def decode(content: bytes | memoryview) -> tuple[dict[str, Array], dict[str, Any]]:

@@ -35,6 +35,8 @@ class PackingOrder(NamedTuple):
     size: int
     packer: Callable[[Buffer], list[Launch]]
     """Gives the launches that fill a buffer, to be run in turn."""
+    is_slow: bool
+    """Whether packing takes so much longer than reading a file that the cache should keep it."""
 
     @property
     def key(self) -> Hashable:
@@ -89,7 +91,7 @@ class Constants:
         self._packed.setdefault(order.weights.buffer, {})[order.key] = _buffer_of(data)
 
     def _is_cached(self, order: PackingOrder) -> bool:
-        return self._persist and order.size >= SMALLEST_CACHED_BYTES
+        return self._persist and order.is_slow and order.size >= SMALLEST_CACHED_BYTES
 
     def _load(self, order: PackingOrder, key: str) -> bool:
         if (stored := cache.load("weights", key)) is not None:

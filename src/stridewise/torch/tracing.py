@@ -72,5 +72,5 @@ def graph(
     zeros = tuple(torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in examples)
     imported = simplified(module, zeros, threads=threads)
     if record and is_unchanged():
-        cache.store("graph", record.key, saved.to_bytes(imported))
+        cache.store("graph", record.key, *saved.to_parts(imported))
     return imported

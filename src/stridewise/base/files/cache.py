@@ -11,7 +11,7 @@ import os
 import stat
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
@@ -21,7 +21,7 @@ import xxhash
 
 from stridewise.base import settings
 from stridewise.base.files import drafts
-from stridewise.base.files.mapping import map_copy, read_file
+from stridewise.base.files.mapping import map_copy, parts_of, read_file
 from stridewise.version import VERSION
 
 KINDS = ("code", "graph", "plan", "weights")
@@ -71,14 +71,23 @@ def pageable_copy(file: BufferedIOBase) -> memoryview:
     The copy is in the cache's folder, or else the system's temporary one. If neither can take it,
     or it is small, it stays in RAM.
     """
-    if file.seek(0, os.SEEK_END) >= WORTH_MAPPING_BYTES:
+    return _mapped(lambda: parts_of(file), file.seek(0, os.SEEK_END)) or read_file(file)
+
+
+def pageable_join(parts: Sequence[memoryview]) -> memoryview:
+    """`pageable_copy` for a content that is in memory, in parts."""
+    return _mapped(lambda: parts, _size(parts)) or memoryview(b"".join(parts))
+
+
+def _mapped(parts: Callable[[], Iterable[bytes | memoryview]], size: int) -> memoryview | None:
+    if size >= WORTH_MAPPING_BYTES:
         if sys.platform != "win32":  # there the copy has a name, and would pin the cache's folder
-            with suppress(OSError, ValueError):  # the latter if the file has been emptied since
+            with suppress(OSError, ValueError):  # the latter if a file has been emptied since
                 settings.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                return map_copy(file, settings.cache_folder())
+                return map_copy(parts(), settings.cache_folder())
         with suppress(OSError, ValueError):
-            return map_copy(file, None)
-    return read_file(file)
+            return map_copy(parts(), None)
+    return None
 
 
 def holds(kind: str, key: str) -> bool:
@@ -107,10 +116,10 @@ def load(
     return payload
 
 
-def store(kind: str, key: str, payload: bytes | memoryview) -> None:
-    """Keep the payload if possible. A folder that cannot take it costs one warning."""
+def store(kind: str, key: str, *parts: bytes | memoryview) -> None:
+    """Keep the payload that these parts make up,. A folder that cannot take it costs one warning."""
     folder, path = settings.cache_folder(), _path(kind, key)
-    size = memoryview(payload).nbytes + _SEAL_BYTES
+    size = _size(parts) + _SEAL_BYTES
     if size > LIMIT_BYTES // 2:
         return
     try:
@@ -119,7 +128,7 @@ def store(kind: str, key: str, payload: bytes | memoryview) -> None:
         _make_room(folder, size)
         # The draft is not found if somebody has deleted the folder meanwhile.
         with suppress(FileNotFoundError), drafts.drafting(path, mode=0o600) as file:
-            file.writelines((payload, _seal(path, payload)))
+            file.writelines((*parts, _seal(path, *parts)))
     except OSError as error:
         if isinstance(error, _IN_USE) and os.path.exists(path):
             return  # another process has stored it, and is reading it
@@ -174,8 +183,15 @@ def _path(kind: str, key: str) -> Path:
     return settings.cache_folder() / kind / (digest(_package_digest(), kind, key) + _SUFFIX)
 
 
-def _seal(path: Path, payload: bytes | memoryview) -> bytes:
-    return f"stridewise {digest(path.name, payload)}".encode().ljust(_SEAL_BYTES)
+def _size(parts: Iterable[bytes | memoryview]) -> int:
+    return sum(memoryview(part).nbytes for part in parts)
+
+
+def _seal(path: Path, *parts: bytes | memoryview) -> bytes:
+    state = xxhash.xxh3_128(path.name.encode())
+    for part in parts:
+        state.update(part)
+    return f"stridewise {state.hexdigest()}".encode().ljust(_SEAL_BYTES)
 
 
 def _is_trusted(status: os.stat_result) -> bool:

@@ -7,10 +7,9 @@ one, and whoever cut it short would kill the process.
 import ctypes
 import mmap
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
@@ -51,14 +50,20 @@ def read_file(file: BufferedIOBase) -> memoryview:
     return content[: file.readinto(content)].toreadonly()
 
 
-def map_copy(file: BufferedIOBase, folder: Path | None) -> memoryview:
-    """Map a copy of a file that is not empty. It lies in `folder`, and goes when the map does.
+def parts_of(file: BufferedIOBase) -> Iterator[bytes]:
+    """All of a file, a little at a time."""
+    file.seek(0)
+    while part := file.read(HUGE_PAGE // 2):
+        yield part
+
+
+def map_copy(parts: Iterable[bytes | memoryview], folder: Path | None) -> memoryview:
+    """Map a file of these parts, not all empty. It lies in `folder`, and goes when the map does.
 
     It has no name there, except on Windows, where other programs are kept from writing to it.
     """
     with tempfile.TemporaryFile(dir=folder) as copy:
-        file.seek(0)
-        shutil.copyfileobj(file, copy, HUGE_PAGE // 2)
+        copy.writelines(parts)
         copy.flush()
         return _map(copy)
 

@@ -78,8 +78,9 @@ def pack(
         for launch in packer(layout.buffer):
             context.add(PlannedCall("pack", [launch]))
         return layout
+    is_slow = multiply.products > 1 or weights.dtype != "float32"  # No gather reads narrow types.
     form = (kernel, layout.shape, order, panel_outputs)
-    packing = PackingOrder(weights, form, layout.buffer.size, packer)
+    packing = PackingOrder(weights, form, layout.buffer.size, packer, is_slow)
     return replace(layout, buffer=context.packed(packing))
 
 
