@@ -68,7 +68,7 @@ def test_an_input_whose_buffer_is_read_only_though_its_flags_say_otherwise():
 
 def test_a_warm_start_parses_no_onnx_and_a_damaged_cache_is_rebuilt(own_cache, wide_file):
     assert "onnx" in run_in_new_process(wide_file)[0]
-    assert {entry.kind for entry in cache.entries()} == {"code", "graph", "weights"}
+    assert {entry.kind for entry in cache.entries()} >= {"code", "graph"}
     assert not {"ml_dtypes", "onnx", "torch"} & run_in_new_process(wide_file)[0]
     for index, entry in enumerate(cache.entries()):
         content = entry.path.read_bytes()

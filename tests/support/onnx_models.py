@@ -6,7 +6,7 @@ import onnx
 import harness
 from harness import noise
 
-WIDE = 6000  # enough channels for the cache to keep the weights
+WIDE = 6000  # enough channels for the weights to be mapped from a file
 
 
 def parse(text, **weights):

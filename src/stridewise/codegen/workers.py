@@ -93,8 +93,11 @@ class _Worker(threading.Thread):
 @forking.held_off()  # A forked child would keep open a pipe whose end `Popen` waits for.
 def _spawn() -> subprocess.Popen[bytes]:
     """Start a worker that ignores Python's environment variables, `.pth` files and site hooks."""
+    # Without the parent's bytecode, it would compile llvmlite's Python at every start.
+    bytecode = ["-X", f"pycache_prefix={sys.pycache_prefix}"] if sys.pycache_prefix else []
+    script = [backend.__file__, str(Path(llvmlite.__file__).parents[1])]
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", "-B", backend.__file__, Path(llvmlite.__file__).parents[1]],
+        [sys.executable, "-I", "-S", "-B", *bytecode, *script],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

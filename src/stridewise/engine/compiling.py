@@ -13,11 +13,9 @@ from stridewise.base.files import cache
 from stridewise.engine.model import Model
 from stridewise.engine.options import Options, flag
 from stridewise.engine.shapes import Shapes, leaves_free, with_shapes
-from stridewise.formats import files, saved
+from stridewise.formats import external_data, files, saved
 from stridewise.formats.imported import Imported
 from stridewise.lowering.link import Progress
-
-_EXTERNAL_DATA_MARK = b"\x0a\x08location"  # This is how ONNX names a file of weights.
 
 
 def compile(
@@ -92,9 +90,9 @@ def simplified(
         source = files.Snapshot.of(source)
     # The key is of the very bytes that are read, in case the file has changed meanwhile.
     content = source.content if isinstance(source, files.Snapshot) else source
-    key = _key(content, how) if is_cacheable and _EXTERNAL_DATA_MARK not in content else None
+    key = _key(content, how) if is_cacheable and external_data.is_whole(content) else None
     imported = formats.read(source, example, dynamic=dynamic, outputs=outputs)
-    del source, content  # They would count towards the peak of memory.
+    del source, content  # They may count towards the peak of memory.
 
     imported = replace(imported, graph=passes.simplify(imported.graph))
     parts = saved.to_parts(imported)
@@ -116,8 +114,8 @@ def _names(outputs: object) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _key(source: str | bytes, how: str) -> str:
-    if isinstance(source, bytes):
+def _key(source: str | bytes | memoryview, how: str) -> str:
+    if not isinstance(source, str):
         return cache.digest(cache.content_digest(source), how)
     with files.blaming(source), files.reading(source) as file:
         return cache.digest(cache.content_digest(file), how)

@@ -23,6 +23,7 @@ from stridewise.formats import files, from_onnx
 from stridewise.formats.from_onnx import squeezing
 from stridewise.formats.from_onnx.declarations import ModelMetadata, NodeArg, declarations
 from stridewise.formats.imported import Imported, Port
+from stridewise.formats.onnx_outline import Outline
 from stridewise.graph.shape_rules import quoted
 from stridewise.runtime import Executor
 
@@ -146,12 +147,11 @@ def provider_names(providers: Sequence[Any] | None) -> list[str]:
 
 
 def _parsed(source: str | os.PathLike[str] | bytes) -> Any:
-    if isinstance(source, bytes):
-        with files.blaming("<bytes>"):
-            return from_onnx.parse(source)
-    snapshot = files.Snapshot.of(source)
-    with files.blaming(snapshot.path):
-        return from_onnx.parse(snapshot.content)
+    """The model. It lacks its large weights, unless it may have to be imported again."""
+    name, content = ("<bytes>", source) if isinstance(source, bytes) else files.Snapshot.of(source)
+    with files.blaming(name):
+        model = from_onnx.parse(Outline.of(content).message)
+        return from_onnx.parse(content) if squeezing.squeezes_any_axis(model.graph) else model
 
 
 def _as_array(given: Any, port: Port) -> Any:

@@ -11,7 +11,9 @@ import numpy as np
 
 from stridewise.base.errors import InputError, UnsupportedError
 from stridewise.formats import files, saved, tensor_file
+from stridewise.formats.external_data import is_onnx
 from stridewise.formats.imported import Imported, Port, nest, with_outputs
+from stridewise.formats.onnx_outline import Outline
 
 __all__ = ["Imported", "Port", "nest", "read", "saved"]
 
@@ -61,19 +63,20 @@ def _ranks(examples: tuple[Any, ...]) -> list[int]:
 
 
 def _read_content(
-    content: bytes,
+    content: bytes | memoryview,
     path: Path | None,
     examples: tuple[Any, ...],
     dynamic: bool,
     outputs: Sequence[str],
 ) -> Imported:
-    if tensor_file.looks_like(content[:9]):
+    if tensor_file.looks_like(content):
         return with_outputs(saved.from_bytes(content), outputs)
-    if content[:2] != b"PK":
+    if is_onnx(content):
         from stridewise.formats import from_onnx
 
-        model = from_onnx.parse(content)
-        return from_onnx.read(model, path, _ranks(examples), outputs=outputs)
+        message, held = Outline.of(content)
+        model = from_onnx.parse(message)
+        return from_onnx.read(model, path, _ranks(examples), outputs=outputs, held=held)
     with io.BytesIO(content) as archive:
         is_script = files.is_torchscript(archive)
         try:

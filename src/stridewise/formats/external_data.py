@@ -6,6 +6,19 @@ from typing import Any
 
 from stridewise.base.errors import ModelError
 from stridewise.formats import tensor_file
+from stridewise.formats.files import ZIP_MARK
+from stridewise.formats.onnx_outline import Outline
+
+
+def is_onnx(start: bytes | memoryview) -> bool:
+    """Whether a model that starts so can only be ONNX, which has no mark of its own."""
+    return not (tensor_file.looks_like(start) or start[:2] == ZIP_MARK)
+
+
+def is_whole(content: bytes | memoryview) -> bool:
+    """Whether a model surely has no weights in other files."""
+    location_key = b"\x0a\x08location"
+    return not (is_onnx(content) and location_key in Outline.of(content).message)
 
 
 def model_files(path: Path) -> Iterator[Path]:
@@ -14,11 +27,11 @@ def model_files(path: Path) -> Iterator[Path]:
     try:
         with path.open("rb") as file:
             start = file.read(9)
-        if tensor_file.looks_like(start) or start.startswith(b"PK"):
+        if not is_onnx(start):
             return
         from stridewise.formats import from_onnx
 
-        model = from_onnx.parse(path.read_bytes())
+        model = from_onnx.parse(Outline.of(path.read_bytes()).message)
     except (OSError, ModelError):  # compiling it will say what is wrong
         return
     yield from (path.parent / location for location in sorted(set(_locations(model))))

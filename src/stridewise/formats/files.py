@@ -1,5 +1,6 @@
 """Opening a model's file, telling from its content what kind it is, and replacing a file."""
 
+import errno
 import os
 import stat
 import zipfile
@@ -11,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from stridewise.base.errors import InputError, ModelError, ResourceError
 from stridewise.base.files import drafts
+from stridewise.base.files.mapping import read_file
 from stridewise.graph.shape_rules import quoted, require
 
 CHECKPOINT = (
@@ -18,6 +20,7 @@ CHECKPOINT = (
     "Load it into its nn.Module, and compile that with an example."
 )
 CHANGED = "changed while it was being read. Try again once it is written."
+ZIP_MARK = b"PK"
 NOT_MODELS = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the model. Run `git lfs pull`.",
     b"\x80\x02": CHECKPOINT,
@@ -73,9 +76,9 @@ def reading(path: str | os.PathLike[str]) -> Iterator[BufferedIOBase]:
             file.seek(0)
             yield file
             require(stamp(file.fileno()) == before, f"it {CHANGED}")
-    except OSError as error:
-        raise ModelError(str(error.strerror)) from None
-    except MemoryError:
+    except (OSError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise ModelError(str(error.strerror)) from None
         raise ResourceError(f"there is no memory to read {_quoted_path(path)}") from None
 
 
@@ -83,12 +86,16 @@ class Snapshot(NamedTuple):
     """A model's file as it was at one moment."""
 
     path: Path
-    content: bytes
+    content: bytes | memoryview
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Snapshot":
         with blaming(path), reading(path) as file:
-            return cls(Path(path), file.read(os.fstat(file.fileno()).st_size))
+            is_zip = file.read(2) == ZIP_MARK
+            file.seek(0)
+            # Huge pages are quicker to fill, but an archive's `BytesIO` would copy them.
+            content = file.read(os.fstat(file.fileno()).st_size) if is_zip else read_file(file)
+            return cls(Path(path), content)
 
 
 @contextmanager

@@ -57,9 +57,9 @@ def digest(*parts: str | bytes | memoryview) -> str:
     return state.hexdigest()
 
 
-def content_digest(content: bytes | BufferedIOBase) -> str:
+def content_digest(content: bytes | memoryview | BufferedIOBase) -> str:
     """The hash of some bytes, or of a file that holds them, which is read a little at a time."""
-    if isinstance(content, bytes):
+    if isinstance(content, bytes | memoryview):
         return xxhash.xxh3_128_hexdigest(content)
     hasher: Any = xxhash.xxh3_128
     return str(hashlib.file_digest(content, hasher).hexdigest())
@@ -117,7 +117,7 @@ def load(
 
 
 def store(kind: str, key: str, *parts: bytes | memoryview) -> None:
-    """Keep the payload that these parts make up,. A folder that cannot take it costs one warning."""
+    """Keep the parts as one payload if possible. A folder that cannot take it costs one warning."""
     folder, path = settings.cache_folder(), _path(kind, key)
     size = _size(parts) + _SEAL_BYTES
     if size > LIMIT_BYTES // 2:

@@ -1,7 +1,7 @@
 """Reading ONNX models."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -22,7 +22,7 @@ ANONYMOUS = ("", "?", "-1", "None")
 
 def parse(content: bytes | memoryview) -> onnx.ModelProto:
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(bytes(content))
     except DecodeError:
         raise ModelError("it is truncated, or is not an ONNX model") from None
     return model
@@ -34,14 +34,15 @@ def read(
     ranks: Sequence[int] = (),
     like_torch: bool = False,
     outputs: Sequence[str] = (),
+    held: Mapping[bytes, memoryview] = {},
 ) -> Imported:
     """Imports an ONNX model. `ranks` are those of example inputs, in case it declares none.
 
     With `like_torch` it stands for a PyTorch module, and resizes as that would. `outputs` names
-    values to give in place of the model's own outputs.
+    values to give in place of the model's own outputs. `held` has the weights of an `Outline`.
     """
     require(model.graph.output, "it is truncated, or is not an ONNX model: it has no outputs")
-    walk, opset = OnnxWalk(model, TensorReader(path), like_torch), _opset(model)
+    walk, opset = OnnxWalk(model, TensorReader(path, held=held), like_torch), _opset(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     declared = [info for info in model.graph.input if info.name not in weights]
     inputs = {

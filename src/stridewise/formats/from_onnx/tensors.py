@@ -1,8 +1,10 @@
 """ONNX's element types and stored tensors, external data included."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -10,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from stridewise.base.dtypes import ITEM_BYTES, Array, numpy_dtype
 from stridewise.base.errors import ModelError, UnsupportedError
 from stridewise.formats.files import CHANGED, stamp
+from stridewise.formats.onnx_outline import TOKEN_BYTES
 from stridewise.graph.limits import MAX_CONSTANT_BYTES, MAX_ELEMENTS, MAX_RANK
 from stridewise.graph.shape_rules import quoted, require
 
@@ -32,9 +35,11 @@ class TensorReader:
     """The file that external data lies beside."""
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
     """Each file's `stamp` when it was first read, so that all weights are of one version."""
+    held: Mapping[bytes, memoryview] = field(default_factory=dict, compare=False)
+    """The weights that an `Outline` has left out."""
 
     def __call__(self, proto: TensorProto) -> Array:
-        """A copy of the tensor's data."""
+        """The tensor's data, which outlives the proto."""
         what = f"the weight {quoted(proto.name)}"
         dtype, shape = dtype_name(proto.data_type), tuple(proto.dims)
         require(len(shape) <= MAX_RANK, f"{what} has rank {len(shape)}; the limit is {MAX_RANK}")
@@ -44,10 +49,12 @@ class TensorReader:
         if size > MAX_CONSTANT_BYTES:
             raise ModelError(f"{what} has {size} bytes; the limit is {MAX_CONSTANT_BYTES}")
         mismatch = ModelError(f"the size of {what} disagrees with its shape {list(shape)}")
+        data: Any
         if proto.data_location == TensorProto.EXTERNAL:
             data = self._external(proto, size, what)
         elif proto.HasField("raw_data"):
             data = proto.raw_data
+            data = self.held.get(data, data) if len(data) == TOKEN_BYTES else data
         else:
             try:
                 return numpy_helper.to_array(proto).astype(numpy_dtype(dtype), copy=False)

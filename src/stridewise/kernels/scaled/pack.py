@@ -6,24 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.codegen import (
-    Emitter,
-    Int,
-    Kernel,
-    Pointer,
-    Tensor,
-    Vector,
-    choose,
-    minimum,
-    unravel,
-)
+from stridewise.codegen import Emitter, Int, Kernel, Tensor, Vector, choose, minimum
 from stridewise.kernels.conv.multiply import Multiply
-from stridewise.kernels.conv.pack import packed_taps
+from stridewise.kernels.conv.pack import AnyTensor, Cell, Panel, PanelArguments, tensor_of
 from stridewise.kernels.tasks import Splits, share_of
 from stridewise.kernels.winograd.boxes import lines_along
 from stridewise.kernels.winograd.transforms import Scheme
-
-Cell = tuple[Int, ...]
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -37,24 +25,15 @@ class Balance(Kernel):
     Outputs count by their size: in trained nets, dead ones have tiny weights that mean nothing.
     """
 
-    def emit(
-        self,
-        k: Emitter,
-        *,
-        weights: Tensor,
-        shape: tuple[Int, ...],
-        strides: tuple[Int, ...],
-        balance: Tensor,
-        splits: Splits,
-    ) -> None:
+    def emit(self, k: Emitter, *, weights: AnyTensor, balance: Tensor, splits: Splits) -> None:
         (group, _, _), (_, first, stop) = (share_of(k, split) for split in splits)
-        weights = Tensor(weights.origin, shape, strides)
-        _, outputs, inputs, *taps = shape
+        dense = tensor_of(weights)
+        _, outputs, inputs, *taps = dense.shape
         terms = k.splat(k.index(math.prod(taps, start=outputs)))
         with k.range(first, stop, k.lanes) as channel:
             total, count = k.variable(k.splat(0)), minimum(stop - channel, k.lanes)
             with k.range(outputs) as output, lines_along(k, -1, taps) as tap:
-                stored = weights.at(group, output, channel, *tap).load(count, strides[2])
+                stored = dense.at(group, output, channel, *tap).load(count, dense.strides[2])
                 size = abs(stored.convert("float32"))
                 # A weight that is not finite should spoil only its own output.
                 total.value += (size < math.inf).select(size, 0)
@@ -75,54 +54,40 @@ class ScaledPack(Kernel):
         self,
         k: Emitter,
         *,
-        weights: Tensor,
-        shape: tuple[Int, ...],
-        strides: tuple[Int, ...],
-        packed: Tensor,
-        packed_shape: tuple[Int, ...],
-        packed_strides: tuple[Int, ...],
-        panel_outputs: Int,
+        panels: PanelArguments,
         balance: Tensor,
         largest_total: Int,
         splits: Splits,
     ) -> None:
-        (group, _, _), (panel, _, _) = (share_of(k, split) for split in splits)
-        weights = Tensor(weights.origin, shape, strides)
-        packed = Tensor(packed.origin, packed_shape, packed_strides)
-        inputs, words, cells = weights.shape[2], packed.shape[3] - 1, list(packed.shape[4:7])
-        band_and_group = unravel(group, packed.shape[:2])
-        outputs = minimum(panel_outputs, weights.shape[1] - panel * panel_outputs)
-        with k.range(0, outputs, k.lanes) as lane:
-            source = weights.at(group, panel * panel_outputs + lane)
-            count = minimum(outputs - lane, k.lanes)
-
-            def place(word: Int, cell: Cell) -> Pointer:
-                return packed.at(*band_and_group, panel, word, *cell) + lane
+        panel = Panel(k, self.schemes, panels, splits)
+        inputs, words, place = panel.weights.shape[2], panel.packed.shape[3] - 1, panel.place
+        shares = balance.at() + panel.group * inputs
+        with panel.vectors():
 
             def balanced(channel: Int) -> Callable[[Cell], Vector]:
-                load = packed_taps(k, self.schemes, weights, source, channel, count)
-                share = (balance.at() + group * inputs + minimum(channel, inputs - 1)).broadcast()
+                load = panel.taps(channel)
+                share = (shares + minimum(channel, inputs - 1)).broadcast()
                 factor = (share >= SMALLEST_NORMAL).select(1 / share, 0)
                 return lambda cell: load(cell) * factor
 
             # Until they are written, the steps' row holds the totals, and the first the peaks.
-            with lines_along(k, -1, cells) as cell:
+            with panel.cells() as cell:
                 for word in (0, words):
                     place(word, cell).store(k.splat(0))
             with k.range(inputs) as channel:
                 load = balanced(channel)
-                with lines_along(k, -1, cells) as cell:
+                with panel.cells() as cell:
                     size, peak, total = abs(load(cell)), place(0, cell), place(words, cell)
                     peak.store(size.at_least(peak.load()))
                     total.store(size + total.load())
-            with lines_along(k, -1, cells) as cell:
+            with panel.cells() as cell:
                 step = place(words, cell).load() / k.splat(k.index(largest_total))
                 step = step.at_least(place(0, cell).load() * (1 / self.multiply.limits.operand))
                 place(words, cell).store(step.at_least(SMALLEST_NORMAL))
             with k.range(words) as word:
                 partner = word + (inputs - words)  # as in `ScaledRows`
                 loads = balanced(word), balanced(choose(partner < words, inputs, partner))
-                with lines_along(k, -1, cells) as cell:
+                with panel.cells() as cell:
                     scale = 1 / place(words, cell).load()
                     pair = [load(cell) for load in loads]
                     place(word, cell).store(self.multiply.scaled_words(pair, scale))

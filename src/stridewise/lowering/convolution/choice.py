@@ -52,8 +52,6 @@ CANDIDATES: tuple[Candidate, ...] = (
     DIRECT,
 )
 RIVALS_SHOWN = 4
-FEWEST_PLANS_CACHED = 16
-"""A choice among so many plans goes to disk. Fewer are priced faster than a file is written."""
 
 
 class PlanChoice(NamedTuple):
@@ -91,31 +89,28 @@ def _choose(
     if (stored := cache.load("plan", key)) is not None:
         known: PlanChoice = pickle.loads(stored)  # The cache is trusted with machine code, too.
         return known
-    choice, offered = _cheapest(geometry, options, candidates)
-    if offered >= FEWEST_PLANS_CACHED:
-        cache.store("plan", key, pickle.dumps(choice))
+    choice = _cheapest(geometry, options, candidates)
+    cache.store("plan", key, pickle.dumps(choice))
     return choice
 
 
 def _cheapest(
     geometry: Geometry, options: PlanOptions, candidates: tuple[Candidate, ...]
-) -> tuple[PlanChoice, int]:
-    """The choice, and the number of plans that were offered."""
+) -> PlanChoice:
     plans: list[ConvPlan] = []
-    refusals, offered = [], 0
+    refusals = []
     for candidate in candidates:
         answer = candidate.plans(geometry, options)
         if isinstance(answer, Declined):
             refusals.append(f"{candidate.name}: {answer.reason}")
         else:
-            offered += len(answer)
             plans += sorted(answer, key=_price)[:RIVALS_SHOWN]
     priced = (_with_layout_costs(plan, geometry, options.target) for plan in plans)
     best, *rivals = sorted(priced, key=_price)
     costlier = [
         f"{p.kernel} {p.detail}: {_price(p) / _price(best):.2f} times the cost" for p in rivals
     ]
-    return PlanChoice(best, (*costlier, *refusals)), offered
+    return PlanChoice(best, (*costlier, *refusals))
 
 
 def _price(plan: ConvPlan) -> float:

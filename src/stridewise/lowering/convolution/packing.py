@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from stridewise.base.rounding import ceil_div
+from stridewise.base.rounding import ceil_div, round_up
 from stridewise.base.tracing import is_traced
+from stridewise.codegen import CACHE_LINE
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
 from stridewise.kernels.conv.pack import Pack
 from stridewise.kernels.machine import COSTS
@@ -15,7 +15,7 @@ from stridewise.kernels.winograd.transforms import Scheme
 from stridewise.lowering.constants import PackingOrder
 from stridewise.lowering.context import Context
 from stridewise.lowering.costs import wanted_tasks
-from stridewise.lowering.launch import Launch, PlannedCall
+from stridewise.lowering.launch import Argument, Launch, PlannedCall
 from stridewise.lowering.views import Buffer, Order, View, new_view
 
 BAND, GROUP, PANEL, INPUT, DEPTH, HEIGHT, WIDTH, LANE = range(8)
@@ -49,39 +49,45 @@ def pack(
     layout.buffer.size += 4 * groups * inputs * multiply.is_scaled  # for the balance
     kernel = (ScaledPack if multiply.is_scaled else Pack)(schemes, multiply)
 
+    lanes, is_constant = context.target.lanes, is_packed_once(weights)
+    # Winograd's points lie far apart, in more places than the CPU would fetch ahead by itself.
+    is_whole_lines = 4 * lanes == CACHE_LINE and panel_width % lanes == 0
+    is_streamed = bool(schemes) and is_constant and is_whole_lines
+
     def packer(buffer: Buffer) -> list[Launch]:
         cycles = weights.size * COSTS.pack_weight + layout.size * COSTS.pack_word
-        packed, cuts = replace(layout, buffer=buffer), [(1, groups), (1, panels)]
-        # Geometry goes as plain numbers, so that a few packers serve every layer.
-        source: dict[str, Any] = {
-            "weights": weights.strided((1,), (0,)),
-            "shape": weights.shape,
-            "strides": weights.strides,
-        }
-        target: dict[str, Any] = {
-            "packed": packed.strided((1,), (0,)),
-            "packed_shape": layout.shape,
-            "packed_strides": layout.strides,
-            "panel_outputs": panel_outputs,
-        }
+        packed = replace(layout, buffer=buffer, is_streamed=is_streamed)
+        cuts = [(1, groups), (1, panels)]
+        arguments = (_any_tensor(weights), _any_tensor(packed), panel_outputs)
         if not multiply.is_scaled:
-            cuts.append((ceil_div(words, ceil_div(wanted_tasks(cycles), groups * panels)), words))
-            return [Launch.split(kernel, cuts, cycles, **source, **target)]
-        source["balance"] = packed.strided((1,), (0,), layout.size)
-        target["largest_total"] = multiply.limits.weight_total(inputs)
+            length = ceil_div(words, ceil_div(wanted_tasks(cycles), groups * panels))
+            cuts.append((length if schemes else round_up(length, lanes), words))
+            return [Launch.split(kernel, cuts, cycles, panels=arguments)]
+        shares, total = (
+            packed.strided((1,), (0,), layout.size),
+            multiply.limits.weight_total(inputs),
+        )
+        by_input = [(1, groups), (BALANCED_INPUTS, inputs)]
         return [
-            Launch.split(Balance(), [(1, groups), (BALANCED_INPUTS, inputs)], cycles, **source),
-            Launch.split(kernel, cuts, 2 * cycles, **source, **target),
+            Launch.split(Balance(), by_input, cycles, weights=arguments[0], balance=shares),
+            Launch.split(
+                kernel, cuts, 2 * cycles, panels=arguments, balance=shares, largest_total=total
+            ),
         ]
 
-    if not is_packed_once(weights):
+    if not is_constant:
         for launch in packer(layout.buffer):
             context.add(PlannedCall("pack", [launch]))
         return layout
-    is_slow = multiply.products > 1 or weights.dtype != "float32"  # No gather reads narrow types.
+    is_narrow = multiply.products > 1 or weights.dtype != "float32"
+    is_slow = is_narrow or (bool(schemes) and not is_streamed)
     form = (kernel, layout.shape, order, panel_outputs)
     packing = PackingOrder(weights, form, layout.buffer.size, packer, is_slow)
     return replace(layout, buffer=context.packed(packing))
+
+
+def _any_tensor(view: View) -> Argument:
+    return replace(view.strided((1,), (0,)), is_streamed=view.is_streamed), view.shape, view.strides
 
 
 def balance(packed: View, inputs: int, multiply: Multiply) -> View | None:
