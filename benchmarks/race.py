@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.engines import ENGINES, Problem, Run, Unavailable, pytorch
+from benchmarks.laps import laps
 from benchmarks.peak import Peak
 from stridewise.base import settings
 from workloads.arrays import relative_error
@@ -66,13 +67,9 @@ def median_seconds(
         rounds -= 1
         for name, run in runs.items():
             time.sleep(pause)
-            marks = [time.perf_counter()]
-            while marks[-1] - marks[0] < turn:
-                run()
-                marks.append(time.perf_counter())
-            laps = np.diff(marks).tolist()
-            samples[name] += laps[1:] or laps  # the first lap wakes threads and fills caches
-    return {name: statistics.median(laps) for name, laps in samples.items()}
+            times = laps(run, turn)
+            samples[name] += times[1:] or times  # the first lap wakes threads and fills caches
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def race(name: str, problem: Problem, engines: list[str], rounds: int, **pace: float) -> Result:

@@ -10,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.laps import laps
 
 
 class Worker:
@@ -84,7 +85,8 @@ def serve(engine: str, path: Path, shape: list[int]) -> None:
             case ["run"]:
                 model(x)
             case ["turn", seconds]:
-                print(_median_lap(lambda: model(x), float(seconds)), flush=True)
+                model(x)  # This one wakes the threads and fills the caches.
+                print(statistics.median(laps(lambda: model(x), float(seconds))), flush=True)
                 continue
             case ["save", file]:
                 result = model(x)
@@ -92,15 +94,6 @@ def serve(engine: str, path: Path, shape: list[int]) -> None:
             case ["release"]:
                 model.release(weights=True)
         print(time.perf_counter() - start, flush=True)
-
-
-def _median_lap(run: Callable[[], object], seconds: float) -> float:
-    run()  # This one wakes the threads and fills the caches.
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < seconds:
-        run()
-        marks.append(time.perf_counter())
-    return statistics.median(np.diff(marks))
 
 
 if __name__ == "__main__":
