@@ -103,7 +103,7 @@ class Panel:
     def taps(self, channel: Int) -> Callable[[Cell], Vector]:
         """A function from a cell to its vector of outputs, for one input channel."""
         k, schemes, inputs = self.k, self.schemes, self.weights.shape[2]
-        _, output_stride, input_stride, *strides = self.weights.strides
+        (output_stride, input_stride), strides = self.weights.strides[1:3], self.weights.strides[3:]
         first_tap = self.source + minimum(channel, inputs - 1) * input_stride
 
         def load(tap: Cell) -> Vector:
@@ -124,7 +124,7 @@ class Panel:
 
 def _transpose_squares(k: Emitter, panel: Panel, first: Int, stop: Int) -> Int:
     """Pack whole vectors of neighbouring inputs without gathers. Gives the first input left."""
-    _, output_stride, input_stride, *strides = panel.weights.strides
+    (output_stride, input_stride), strides = panel.weights.strides[1:3], panel.weights.strides[3:]
     applies = (input_stride > 0) & (input_stride < 2) & (panel.count >= k.lanes)
     end = choose(applies, stop - (stop - first) % k.lanes, first)
     with k.range(first, end, k.lanes) as word, panel.cells() as cell:
