@@ -48,7 +48,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Geometry:
+class ScanGeometry:
     """What a file says of its grid: an affine, or only a spacing, or nothing."""
 
     spacing: tuple[float, ...] | None = None
@@ -57,14 +57,16 @@ class Geometry:
     why_no_affine: str = "Its format does not say which way its axes run."
 
     @classmethod
-    def spaced(cls, sizes: Iterable[float | None], why_no_affine: str = why_no_affine) -> Geometry:
+    def spaced(
+        cls, sizes: Iterable[float | None], why_no_affine: str = why_no_affine
+    ) -> ScanGeometry:
         """A geometry with this spacing, or with none unless all the sizes make sense."""
         given = tuple(float(size or 0) for size in sizes)
         is_known = all(0 < size < math.inf for size in given)
         return cls(given if is_known else None, None, why_no_affine)
 
     @classmethod
-    def placed(cls, affine: Array, stated: Sequence[float] | None = None) -> Geometry:
+    def placed(cls, affine: Array, stated: Sequence[float] | None = None) -> ScanGeometry:
         """A geometry with this affine. A `stated` spacing that agrees keeps its own rounding."""
         edges = affine[:3, :3]
         if np.isfinite(affine).all():
@@ -102,7 +104,7 @@ class Geometry:
         flips = frozenset(np.flatnonzero(signs < 0).tolist())
         return Turn(tuple(np.argsort(places).tolist()), flips)
 
-    def turned(self, turn: Turn, shape: Sequence[int]) -> Geometry:
+    def turned(self, turn: Turn, shape: Sequence[int]) -> ScanGeometry:
         """The geometry of a grid of this shape, after a turn."""
         spacing = self.spacing and tuple(self.spacing[axis] for axis in turn.order)
         if self.affine is None:
@@ -111,7 +113,7 @@ class Geometry:
         for axis in turn.flips:
             affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
             affine[:, axis] *= -1
-        return Geometry(spacing, affine[:, [*turn.order, 3]])
+        return ScanGeometry(spacing, affine[:, [*turn.order, 3]])
 
 
 def affine_of(edges: Iterable[Array], origin: Array) -> Array:

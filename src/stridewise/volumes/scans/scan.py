@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from stridewise.base.dtypes import Array
 from stridewise.base.errors import Error, InputError, ResourceError
 from stridewise.volumes.io.sources import FileMonitor
-from stridewise.volumes.scans.geometry import Geometry, Turn
+from stridewise.volumes.scans.geometry import ScanGeometry, Turn
 from stridewise.volumes.scans.views import View
 
 
@@ -31,7 +31,7 @@ class Scan:
 
     voxels: View
     """Real values, as (frames, channels, *space)."""
-    geometry: Geometry = field(default_factory=Geometry)
+    geometry: ScanGeometry = field(default_factory=ScanGeometry)
     axes: str = ""
     """The axes of space: "xyz" in radiology, "zyx" or "yx" in microscopy, or "" if unnamed."""
     header: Any = None
@@ -93,7 +93,7 @@ class Scan:
             yield
 
     @property
-    def _turned_geometry(self) -> Geometry:
+    def _turned_geometry(self) -> ScanGeometry:
         return (
             self.geometry.turned(self.turn, self.voxels.shape[2:]) if self.turn else self.geometry
         )

@@ -19,7 +19,7 @@ from stridewise.volumes.extras import imported
 from stridewise.volumes.scans import limits
 from stridewise.volumes.scans.formats import payload
 from stridewise.volumes.scans.formats.stacks import affine_or_spacing, header_lines, stacked
-from stridewise.volumes.scans.geometry import LPS, Geometry, affine_of
+from stridewise.volumes.scans.geometry import LPS, ScanGeometry, affine_of
 from stridewise.volumes.scans.results import Content, Layout, Result, written_at_once
 from stridewise.volumes.scans.scan import Scan, Wanted
 
@@ -122,13 +122,13 @@ def _dtype(reader: Any, fields: dict[str, str]) -> np.dtype[Any]:
     return dtype.newbyteorder(">" if any(_is_set(fields, name) for name in names) else "<")
 
 
-def _geometry(reader: Any) -> Geometry:
+def _geometry(reader: Any) -> ScanGeometry:
     dimension = reader.GetDimension()
     edges, origin, spacing = np.eye(4), np.zeros(4), (*reader.GetSpacing(), 1.0)
     edges[:dimension, :dimension] = np.reshape(reader.GetDirection(), (dimension, dimension))
     origin[:dimension] = reader.GetOrigin()
     affine = affine_of((edges[:3, :3] * spacing[:3]).T, origin[:3])
-    return Geometry.placed(LPS @ affine, spacing[:3])
+    return ScanGeometry.placed(LPS @ affine, spacing[:3])
 
 
 @contextmanager

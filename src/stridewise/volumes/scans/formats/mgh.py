@@ -10,7 +10,7 @@ from stridewise.base.errors import InputError
 from stridewise.volumes.extras import imported
 from stridewise.volumes.scans.formats import payload
 from stridewise.volumes.scans.formats.stacks import affine_or_spacing, one_stack, stacked
-from stridewise.volumes.scans.geometry import Geometry
+from stridewise.volumes.scans.geometry import ScanGeometry
 from stridewise.volumes.scans.results import Content, Result, written_at_once
 from stridewise.volumes.scans.scan import Scan, Wanted
 
@@ -29,9 +29,9 @@ def read(path: Path, wanted: Wanted) -> Scan:
     shape, dtype = header.get_data_shape(), header.get_data_dtype()
     stored, fetch = payload.read(path, shape, dtype, decompress, skip=_HEADER_BYTES)
     if any(start[_ORIENTED_FLAG]):
-        geometry = Geometry.placed(header.get_affine().astype(float), header["delta"].tolist())
+        geometry = ScanGeometry.placed(header.get_affine().astype(float), header["delta"].tolist())
     else:
-        geometry = Geometry(why_no_affine="It has no orientation: its goodRASFlag is 0.")
+        geometry = ScanGeometry(why_no_affine="It has no orientation: its goodRASFlag is 0.")
     return Scan(stacked(stored, wanted, fetch=fetch), geometry, "xyz", is_on_disk=not decompress)
 
 

@@ -13,7 +13,7 @@ from stridewise.engine.report import counted
 from stridewise.volumes.extras import imported
 from stridewise.volumes.scans.formats import payload
 from stridewise.volumes.scans.formats.stacks import affine_or_spacing, stacked
-from stridewise.volumes.scans.geometry import Geometry
+from stridewise.volumes.scans.geometry import ScanGeometry
 from stridewise.volumes.scans.results import Content, Layout, Result, written_at_once
 from stridewise.volumes.scans.scan import Scan, Wanted
 
@@ -81,13 +81,15 @@ def _image(file: Any) -> Any:
     raise InputError("It is not a NIfTI file.")
 
 
-def _geometry(image: Any) -> Geometry:
+def _geometry(image: Any) -> ScanGeometry:
     header = image.header
     unit = _MILLIMETRES_BY_UNIT.get(int(header["xyzt_units"]) & _SPACE_UNIT_BITS, 1.0)
     sizes = [float(size) * unit for size in (*header.get_zooms(), 1, 1)[:3]]
     if header["qform_code"] or header["sform_code"]:
-        return Geometry.placed(image.affine * [[unit], [unit], [unit], [1]], sizes)
-    return Geometry.spaced(sizes, "It has no orientation: its qform and sform codes are both 0.")
+        return ScanGeometry.placed(image.affine * [[unit], [unit], [unit], [1]], sizes)
+    return ScanGeometry.spaced(
+        sizes, "It has no orientation: its qform and sform codes are both 0."
+    )
 
 
 def _colours(stored: Array, channels: int) -> Array:
@@ -112,7 +114,7 @@ def _like(source: Header, values: Array, content: Content) -> Any:
     )  # no affine: both forms stay
 
 
-def _describe_space(image: Any, geometry: Geometry) -> None:
+def _describe_space(image: Any, geometry: ScanGeometry) -> None:
     """Says in a new image's header as much as is known of its space, and no more."""
     if geometry.spacing:
         image.header.set_xyzt_units("mm")

@@ -16,7 +16,7 @@ from stridewise.volumes.io.colours import label_colour
 from stridewise.volumes.scans import limits
 from stridewise.volumes.scans.formats import payload
 from stridewise.volumes.scans.formats.stacks import header_lines, one_stack, stacked
-from stridewise.volumes.scans.geometry import LPS, Geometry, affine_of, in_millimetres
+from stridewise.volumes.scans.geometry import LPS, ScanGeometry, affine_of, in_millimetres
 from stridewise.volumes.scans.results import Content, Layout, Result, written_at_once
 from stridewise.volumes.scans.scan import Scan, Wanted
 
@@ -152,25 +152,25 @@ def _dtype(fields: Fields) -> np.dtype[Any]:
     return np.asarray(imported("nrrd").read_data(one, io.BytesIO(bytes(8)))).dtype
 
 
-def _geometry(fields: Fields, space: list[int]) -> Geometry:
+def _geometry(fields: Fields, space: list[int]) -> ScanGeometry:
     padding = [1.0] * (3 - len(space))
     if "space directions" not in fields:
         sizes = fields.get("spacings", [None] * fields["dimension"])
         units = fields.get("units", [""] * fields["dimension"])
         spacing = [in_millimetres(sizes[axis], units[axis] or "mm") for axis in space]
-        return Geometry.spaced(spacing + padding, _NO_ORIENTATION)
+        return ScanGeometry.spaced(spacing + padding, _NO_ORIENTATION)
     scales = [in_millimetres(1, unit or "mm") for unit in fields.get("space units", [""] * 3)[:3]]
     if None in scales:
-        return Geometry(why_no_affine=f"Its units, {fields['space units']}, are not lengths.")
+        return ScanGeometry(why_no_affine=f"Its units, {fields['space units']}, are not lengths.")
     steps = np.array([_edges(fields)[axis] for axis in space])[:, :3]
     edges = steps * np.array(scales)[: steps.shape[1]]
     if not (signs := _SIGNS_TO_RAS.get(fields.get("space", "").lower().removesuffix("-time"))):
-        return Geometry.spaced([*np.linalg.norm(edges, axis=1), *padding], _NO_ORIENTATION)
+        return ScanGeometry.spaced([*np.linalg.norm(edges, axis=1), *padding], _NO_ORIENTATION)
     if padding:
         normal = np.cross(*edges)
         edges = np.vstack([edges, normal / np.linalg.norm(normal)])
     origin = np.nan_to_num(fields.get("space origin", np.zeros(3))[:3]) * np.array(scales)
-    return Geometry.placed(affine_of(edges * signs, origin * signs))
+    return ScanGeometry.placed(affine_of(edges * signs, origin * signs))
 
 
 def _write(file: Any, values: Array, scan: Scan, layout: Layout) -> None:

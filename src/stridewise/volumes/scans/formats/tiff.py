@@ -17,7 +17,7 @@ from stridewise.base.errors import InputError
 from stridewise.volumes.extras import imported
 from stridewise.volumes.io.sources import MappedFile
 from stridewise.volumes.scans import limits
-from stridewise.volumes.scans.geometry import Geometry, in_millimetres
+from stridewise.volumes.scans.geometry import ScanGeometry, in_millimetres
 from stridewise.volumes.scans.results import Content, Layout, Result, written_at_once
 from stridewise.volumes.scans.scan import Scan, Wanted
 from stridewise.volumes.scans.views import View
@@ -53,7 +53,7 @@ def read(path: Path, wanted: Wanted) -> Scan:
         series = file.series[number]
         letters = _letters(series.axes, series.shape, wanted)
         space = "zyx" if "z" in letters else "yx"
-        geometry = Geometry.spaced(map(_spacing(file, number).get, space))
+        geometry = ScanGeometry.spaced(map(_spacing(file, number).get, space))
         is_on_disk = series.dataoffset is not None and series.parent is file
         if is_on_disk:
             dtype = np.dtype(series.dtype).newbyteorder(file.byteorder)

@@ -12,7 +12,7 @@ from stridewise.volumes.io.colours import label_colour
 from stridewise.volumes.io.folders import OME_ZARR_MARK
 from stridewise.volumes.scans import limits
 from stridewise.volumes.scans.formats import arrays
-from stridewise.volumes.scans.geometry import Geometry, in_millimetres
+from stridewise.volumes.scans.geometry import ScanGeometry, in_millimetres
 from stridewise.volumes.scans.results import Content, Layout, Result
 from stridewise.volumes.scans.scan import Scan, Wanted
 from stridewise.volumes.scans.views import View
@@ -60,7 +60,7 @@ def read(path: Path, wanted: Wanted) -> Scan:
     sizes = np.prod([np.ones(len(axes)), *scales], axis=0)
     spacing = (in_millimetres(sizes[at], axes[at].get("unit")) for at in map(letters.index, space))
     voxels = View.of(stored, letters, "tc" + space)
-    return Scan(voxels, Geometry.spaced(spacing), space, header, is_on_disk=True)
+    return Scan(voxels, ScanGeometry.spaced(spacing), space, header, is_on_disk=True)
 
 
 def create(path: Path, scan: Scan, content: Content) -> Result:

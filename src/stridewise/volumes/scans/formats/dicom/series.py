@@ -13,7 +13,7 @@ from stridewise.engine.report import counted
 from stridewise.volumes.scans import limits
 from stridewise.volumes.scans.formats.dicom import files, pixels, slices
 from stridewise.volumes.scans.formats.dicom.slices import Slice
-from stridewise.volumes.scans.geometry import Geometry
+from stridewise.volumes.scans.geometry import ScanGeometry
 from stridewise.volumes.scans.scan import Scan, Wanted
 from stridewise.volumes.scans.views import View
 from stridewise.volumes.warning import warn
@@ -109,7 +109,7 @@ def _pictures(found: list[Slice], wanted: Wanted) -> Scan:
         slope, intercept = scaling["slope"], scaling["intercept"]
         scaling = {"slope": -slope, "intercept": intercept + slope * top}
     spacing = first.get("PixelSpacing") or first.get("ImagerPixelSpacing") or (None, None)
-    geometry = Geometry.spaced(spacing, "Its images do not say which way their axes run.")
+    geometry = ScanGeometry.spaced(spacing, "Its images do not say which way their axes run.")
     return Scan(View.of(stored, "t-yxc", "tcyx", **scaling), geometry, "yx", Header(frames))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.base.dtypes import Array
 from stridewise.base.errors import InputError
 from stridewise.volumes.scans.formats.dicom import files
-from stridewise.volumes.scans.geometry import LPS, Geometry, affine_of
+from stridewise.volumes.scans.geometry import LPS, ScanGeometry, affine_of
 
 _GROUPS = {
     "ImagePositionPatient": "PlanePositionSequence",
@@ -119,7 +119,7 @@ def by_position(slices: Sequence[Slice], normal: Array) -> list[list[Slice]]:
     return places
 
 
-def geometry_of(stack: Sequence[Slice], directions: Array) -> Geometry:
+def geometry_of(stack: Sequence[Slice], directions: Array) -> ScanGeometry:
     """The grid of one volume's slices, in their order. It refuses any that do not lie on one."""
     down, along = require_alike(stack, "PixelSpacing", 2, "pixel spacing")  # rows come first
     if min(down, along) <= 0:
@@ -131,7 +131,7 @@ def geometry_of(stack: Sequence[Slice], directions: Array) -> Geometry:
     else:
         step = _even_step(offsets, stack, np.array([along, down]))
     edges = np.array([[along, 0, 0], [0, down, 0], step]) @ directions
-    return Geometry.placed(LPS @ affine_of(edges, origin), (along, down, round(step[2], 6)))
+    return ScanGeometry.placed(LPS @ affine_of(edges, origin), (along, down, round(step[2], 6)))
 
 
 def _even_step(offsets: Array, stack: Sequence[Slice], pixel: Array) -> Array:
