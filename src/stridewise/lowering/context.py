@@ -14,6 +14,7 @@ from stridewise.base.tracing import current, derive, is_traced
 from stridewise.codegen import CACHE_LINE, Target
 from stridewise.graph import Graph, Node, Shape, Value
 from stridewise.graph.operators.fused import IDENTITY
+from stridewise.kernels.common.pitches import is_crowded, uncrowded
 from stridewise.lowering.constants import Constants, PackingOrder
 from stridewise.lowering.destinations import Destinations
 from stridewise.lowering.launch import PlannedCall
@@ -22,8 +23,6 @@ from stridewise.lowering.strided import map_launch
 from stridewise.lowering.views import Buffer, Order, View, innermost, new_view, row_major
 from stridewise.runtime.program import ABSOLUTE_BASE, ARENA_BASE
 
-CROWDED_PITCH_BYTES = 1024
-"""A distance between pixels whose multiples use a sixteenth of the cache's sets, or fewer."""
 PLANE_GAP_LINES = 171
 """A gap that spreads six planes evenly over the sets of L1, and of L2 too."""
 
@@ -51,7 +50,7 @@ def _with_spread_planes(view: View) -> View:
     """A new channels-last volume like this one, with a gap after each plane if they are crowded."""
     (samples, _, depth, _, _), item = view.shape, ITEM_BYTES[view.dtype]
     plane = view.strides[2]
-    if not is_traced(plane) and plane * item % CROWDED_PITCH_BYTES:
+    if not (is_traced(plane) or is_crowded(plane, item)):
         return view
     plane += PLANE_GAP_LINES * CACHE_LINE // item
     strides = (depth * plane, 1, plane, *view.strides[3:])
@@ -184,8 +183,7 @@ class Context:
     def _pitch(self, dtype: str, size: int) -> int:
         whole_vectors = round_up(size, self.target.lanes)
         pitch = whole_vectors if 4 * whole_vectors <= 5 * size else size
-        crowded = pitch * ITEM_BYTES[dtype] % CROWDED_PITCH_BYTES == 0
-        return pitch + crowded * (CACHE_LINE // ITEM_BYTES[dtype])
+        return uncrowded(pitch, ITEM_BYTES[dtype])
 
     def _join(self, result: Value, whole: View | None, order: Order | None) -> View | None:
         """A concatenation's memory. With an `order`, it gets a buffer if it has no fit place."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from stridewise.base.rounding import round_up
 from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector
+from stridewise.kernels.common.pitches import uncrowded
 from stridewise.kernels.conv.register_tile import TileShape
 
 STEP_WORDS = CACHE_LINE // 4
 """The room before a tile's rows for their steps. A step is what an operand of 1 stands for."""
 LOWEST_PEAK = 1e-33
 """Smaller rows are scaled as if they reached this, so that no step is a denormal."""
-CROWDED_WORDS = 256
 
 
 class ScaledRows(NamedTuple):
@@ -29,8 +29,7 @@ class ScaledRows(NamedTuple):
     @property
     def pitch(self) -> int:
         """Words from one row to the next. Long rows are kept off a power of two."""
-        words = round_up(self.tile.multiply.words(self.channels), STEP_WORDS)
-        return words + STEP_WORDS * (words % CROWDED_WORDS == 0)
+        return uncrowded(round_up(self.tile.multiply.words(self.channels), STEP_WORDS), 4)
 
     @property
     def words(self) -> int:
