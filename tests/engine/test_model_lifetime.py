@@ -16,7 +16,7 @@ from processes import on_linux, python
 from stridewise import plan
 from stridewise.base.files import cache
 from stridewise.codegen import host_targets
-from stridewise.runtime.pages import OutputRecycler
+from stridewise.runtime.pages import RECYCLED_OUTPUT_SIZES
 
 X = noise(1, 5, 9, 11)
 
@@ -115,7 +115,7 @@ def test_a_large_output_is_used_again_only_once_the_caller_has_dropped_it(holder
     model, x = sw.compile(conv_model("n, 5, h, w", 64)), noise(1, 5, 400, 400)
     held = holder(model(x))
     expected, other = np.array(held), model(-x)
-    assert other.nbytes in OutputRecycler.SIZES and not np.shares_memory(held, other)
+    assert other.nbytes in RECYCLED_OUTPUT_SIZES and not np.shares_memory(held, other)
     np.testing.assert_array_equal(held, expected)
     address, pages = other.ctypes.data, weakref.ref(other.base.base.obj)
     del other

@@ -30,7 +30,7 @@ from stridewise.graph import FREE, Graph
 from stridewise.graph.shape_rules import quoted
 from stridewise.lowering import Compiler
 from stridewise.runtime import Executor, Program
-from stridewise.runtime.pages import OutputRecycler
+from stridewise.runtime.pages import RECYCLED_OUTPUT_SIZES, Recycler
 
 PROGRAMS_KEPT = 32
 """How many signatures keep their programs. Another one's is filled in from its size class."""
@@ -225,9 +225,9 @@ class ArrayExecutable(Executable[Variant]):
         return _following_first(graph, inputs)
 
 
-def _array_spec(dtype: str, shape: Sizes, is_last: bool, recycler: OutputRecycler) -> ArraySpec:
+def _array_spec(dtype: str, shape: Sizes, is_last: bool, recycler: Recycler) -> ArraySpec:
     spec = ArraySpec(dtype, shape, is_last)
-    if spec.nbytes in recycler.SIZES:
+    if spec.nbytes in RECYCLED_OUTPUT_SIZES:
         spec.memory_source = recycler.take
     return spec
 

@@ -49,7 +49,7 @@ class Executor:
         self.threads = threads
         self._pool = shared_pool(threads, None if cores is None else frozenset(cores))
         self._idle: list[_Arena] = []
-        self.outputs = pages.OutputRecycler()
+        self.outputs = pages.Recycler("An output")
 
     def team(self) -> tuple[int, Helpers]:
         """The most threads that the next run may use, and where they come from."""

@@ -15,6 +15,9 @@ from stridewise.base.files.mapping import fresh_pages
 
 Bytes = NDArray[np.uint8]
 
+RECYCLED_OUTPUT_SIZES = range(32 << 20, 256 << 20)
+"""The outputs whose memory is worth keeping. malloc does that by itself for smaller ones."""
+
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
@@ -28,24 +31,24 @@ def allocate(size: int, purpose: str, *, tight: bool = False) -> Bytes:
         ) from error
 
 
-class OutputRecycler:
-    """Memory for large outputs. It gives out the last two again, once they have been dropped.
+class Recycler:
+    """Fresh pages, of which the last two blocks are given out again once they have been dropped.
 
-    malloc does so only for smaller sizes, and clearing new pages can take longer than a layer.
+    Clearing new pages can take longer than a layer. With `takes_larger`, a block also serves a
+    smaller size, which suits memory that is not kept for long.
     """
 
-    SIZES = range(32 << 20, 256 << 20)
-
-    def __init__(self) -> None:
+    def __init__(self, purpose: str, *, takes_larger: bool = False) -> None:
+        self._purpose, self._takes_larger = purpose, takes_larger
         # No callback notes a drop, because one would swallow a Ctrl-C that came meanwhile.
         self._recent: deque[tuple[weakref.ref[Bytes], Bytes]] = deque(maxlen=2)
 
     def take(self, size: int) -> Bytes:
         owner = self._dropped(size)
         if owner is None:
-            owner = allocate(size, "An output")
+            owner = allocate(size, self._purpose)
         # Every view of this refers to it, and so it is dropped with the last of them.
-        in_use = np.frombuffer(owner.data, np.uint8)
+        in_use = np.frombuffer(owner.data, np.uint8, size)
         self._recent.append((weakref.ref(in_use), owner))
         return in_use
 
@@ -53,13 +56,13 @@ class OutputRecycler:
         self._recent.clear()
 
     def _dropped(self, size: int) -> Bytes | None:
-        """A dropped block of this size, if any. Those of other sizes are freed on the way."""
+        """A dropped block that serves this size, if any. The others are freed on the way."""
         with contextlib.suppress(IndexError):  # another thread has taken the last
             for _ in range(len(self._recent)):
                 in_use, owner = self._recent.popleft()
                 if in_use() is not None:
                     self._recent.append((in_use, owner))
-                elif len(owner) == size:
+                elif len(owner) == size or (self._takes_larger and len(owner) > size):
                     return owner
         return None
 

@@ -25,7 +25,8 @@ from stridewise.gradients import decompose_batch_norms, differentiate
 from stridewise.graph import Graph, Value
 from stridewise.lowering.views import Order, innermost, row_major
 from stridewise.passes.simplifying.cleanup import share_repeats
-from stridewise.torch.autograd.storage import BlockPool, TensorSpec, order_of, strides_of
+from stridewise.runtime.pages import Recycler
+from stridewise.torch.autograd.storage import TensorSpec, order_of, strides_of
 from stridewise.torch.autograd.threads import TORCH_EXECUTOR
 
 
@@ -36,7 +37,8 @@ class TensorFunction(Executable["Variant | _Training"]):
     """
 
     def __init__(self, graph: Graph, options: Options, orders: Sequence[Order] | None = None):
-        self._orders, self.blocks = orders, BlockPool()
+        self._orders = orders
+        self.blocks = Recycler("What the backward pass needs of this input", takes_larger=True)
         is_free = has_free_sizes(graph) or bool(passes.shaping_inputs(graph))
         # Weights in training would fill the cache with their history.
         compiler = options.compiler(is_free, persist=False)
@@ -121,7 +123,8 @@ class _Training(Executable[Variant]):
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The outputs, and the block that holds the saved values."""
-        block, addresses = self._blocks.take(self._block_bytes), list(map(checked_address, tensors))
+        block = torch.from_numpy(self._blocks.take(self._block_bytes))
+        addresses = list(map(checked_address, tensors))
         outputs = self._forward.allocate(addresses)
         self.executor.run(self._forward.program, addresses + self._within(block))
         return outputs, block
