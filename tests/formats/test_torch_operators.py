@@ -203,6 +203,7 @@ CASES = {
         spectrogram(x[:, 0].flatten(1))[..., :-1].abs() ** 2,
         torch.view_as_real(spectrogram(x[0].flatten(1), center=False, normalized=True)),
         torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho") * torch.fft.rfft2(x.cos()), x.shape[2:]),
+        torch.fft.ifft(torch.fft.rfft(x), dim=2).imag,
         x.unfold(2, 3, 2),
     ),
     "pad": lambda x: (
