@@ -157,6 +157,8 @@ def main() -> int:
     options = parser.parse_args()
     volume = scan(options.space)
     windows = Windows.spread(options.space, options.patch, options.overlap)
+    if len(windows) < 2:
+        parser.error("the scan needs two windows or more, since the first only warms the arena")
     shape = (1, *options.patch)
     network = Ensemble(sw.compile(torch_net(WIDTHS), np.zeros((1, *shape), np.float32)), shape)
 
