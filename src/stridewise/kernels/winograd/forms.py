@@ -1,6 +1,7 @@
 """Winograd convolution in any rank, as one cache-fused kernel or as three staged ones."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from stridewise.codegen import Emitter, Int, Kernel, Tensor
 from stridewise.kernels.common.loops import Span
@@ -20,13 +21,19 @@ class FusedWinograd(Kernel):
     tiles: int
 
     @property
-    def slot(self) -> int:
-        return steps.slot_pitch(self.tiles, max(self.inputs.row, self.product.row))
+    def _lead(self) -> int:
+        """The words by which a tile's inputs follow its products, which overwrite those used."""
+        tiling, before, after = self.inputs.tiling, self.inputs.row, self.product.row
+        sums = [cast(int, tiling.sum_of(point)[0]) for point in range(tiling.points)]
+        return max((total + 1) * after - point * before for point, total in enumerate(sums))
+
+    @property
+    def _tile_pitch(self) -> int:
+        return steps.slot_pitch(1, self._lead + self.inputs.tiling.points * self.inputs.row)
 
     @property
     def scratch_words(self) -> int:
-        slots = self.slot * (self.inputs.tiling.points + 1)
-        return self.product.scratch_words(self.tiles) + slots
+        return self.product.scratch_words(self.tiles) + self.tiles * self._tile_pitch
 
     def emit(
         self,
@@ -42,10 +49,10 @@ class FusedWinograd(Kernel):
         (sample, _, _), (part, first, stop), (band, _, _) = (share_of(k, s) for s in splits)
         tiling, output = self.inputs.tiling, Sink(k, self.outputs.epilogue, sink)
         output.begin(sample, part, band * self.outputs.channels, (band + 1) * self.outputs.channels)
-        # Each product lands in the slot that the one before it has just read, and is still hot.
+        # A tile's points are neighbours, so that the transforms pass through memory in order.
         room = k.scratch + self.product.scratch_words(self.tiles)
-        before = steps.Slots(room + self.slot, self.slot, self.inputs.row)
-        after = steps.Slots(room, self.slot, self.product.row)
+        before = steps.Slots(room + self._lead, self.inputs.row, self._tile_pitch)
+        after = steps.Slots(room, self.product.row, self._tile_pitch)
 
         def place(tile: Int) -> tuple[Int, list[Int]]:
             later, origin = tiling.locate(first + tile, output.output.shape[2:])
@@ -55,9 +62,8 @@ class FusedWinograd(Kernel):
         self.inputs.emit(k, source, pads, grid, sample, Span(first, stop), band, before, balance)
         panels = (0, self.product.groups * self.product.panels(k.lanes))
         with self.product.points(k, Span(0, tiling.points), before, tiles) as point:
-            home = tiling.first_alike(point)
-            left, target = before.moved(point, 0), after.moved(home, 0)
-            adds = home is not point and home < point
+            total, adds = tiling.sum_of(point)
+            left, target = before.moved(point, 0), after.moved(total, 0)
             self.product.emit(k, left, weights, band, point, target, tiles, panels, adds)
         with k.range(tiles) as tile:
             self.outputs.emit(k, after.moved(0, tile), output, place(tile), band)

@@ -44,7 +44,7 @@ def row_pitch(channels: int) -> int:
 
 
 def slot_pitch(tiles: int, row: int) -> int:
-    """Words between slots: an odd number of lines, so that a tile's points use different sets."""
+    """Words for so many rows: an odd number of lines, so that the next ones use other sets."""
     return (tiles * row // LINE + 1 | 1) * LINE
 
 
@@ -68,18 +68,20 @@ class Tiling:
         """The input channels that one lane holds as it is transformed."""
         return 2 if self.is_exact else 1
 
-    def first_alike(self, point: Int) -> Int:
-        """The first of the points whose products can be summed with this one's."""
-        sizes = tuple(scheme.points for scheme in self.schemes)
+    def sum_of(self, point: Int) -> tuple[Int, Bool]:
+        """Which sum of alike points a product joins, and whether an earlier one has begun it."""
         if all(len(alike_points(scheme)) == scheme.points for scheme in self.schemes):
-            return point
-        first: Int = 0
+            return point, False
+        total: Int = 0
+        is_begun: Bool = False
+        sizes = tuple(scheme.points for scheme in self.schemes)
         for number, scheme in zip(unravel(point, sizes), self.schemes, strict=True):
-            for run in alike_points(scheme):
-                if len(run) > 1:
-                    number = choose(within(number - run.start, len(run)), run.start, number)
-            first = first * scheme.points + number
-        return first
+            runs = alike_points(scheme)
+            total = total * len(runs) + number
+            for later in (each for run in runs for each in run[1:]):
+                total -= choose(number >= later, 1, 0)
+                is_begun |= within(number - later, 1)
+        return total, is_begun
 
     def counts(self, sizes: tuple[Int, ...]) -> tuple[Int, ...]:
         """Tiles along each axis of an output."""
@@ -363,11 +365,11 @@ class OutputTransform:
     """The output channels of a band."""
     epilogue: Formula
     is_summed: bool
-    """Whether the products of points that are alike have been summed, in the first one's slot."""
+    """Whether the products of points that are alike have been summed, in one slot."""
 
     @property
     def kept_points(self) -> list[list[int]]:
-        """For each axis, the points whose slots hold something."""
+        """For each axis, the points that have slots."""
         return [
             [run.start for run in alike_points(each)] if self.is_summed else [*range(each.points)]
             for each in self.tiling.schemes
@@ -421,16 +423,12 @@ class OutputTransform:
         self, k: Emitter, source: Slots, channel: Int, box: Pointer, pitches: tuple[int, ...]
     ) -> None:
         """Read each face from the slots, and transform it along height and depth."""
-        (_, height, width), (planes, rows, faces) = self.tiling.schemes, self.kept_points
-        with k.range(len(faces)) as face:
-            point: Int = face
-            for number in range(1, len(faces)):
-                if skipped := faces[number] - faces[number - 1] - 1:
-                    point += choose(face >= number, skipped, 0)
-            first = source.at(point, 0).cast(box.dtype) + channel
-            row_pitch = width.points * source.pitch
-            lines = []
-            for z in planes:
-                values = [(first + (z * height.points + y) * row_pitch).load() for y in rows]
-                lines.append(apply_matrix(self._matrix(1), values))
+        planes, rows, faces = map(len, self.kept_points)
+        with k.range(faces) as face:
+            first, lines = source.at(face, 0).cast(box.dtype) + channel, []
+            for z in range(planes):
+                places = [first + (z * rows + y) * faces * source.pitch for y in range(rows)]
+                lines.append(apply_matrix(self._matrix(1), [place.load() for place in places]))
+                for place in places:  # Staged slots come from another core.
+                    (place + LINE).prefetch()
             store_across(self._matrix(0), lines, box + face * k.lanes, pitches)
