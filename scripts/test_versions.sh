@@ -18,7 +18,10 @@ fi
 [[ $# -gt 0 ]] || set -- tests/{base,cli,codegen,engine,exec,formats,monai,nnunet,ops,torch,volumes}
 
 # The `test` extra pins torch, so the tests' own tools are named here.
-tools=(dicom2nifti expecttest hypothesis onnxruntime onnxscript pytest pytest-xdist torchvision)
+tools=(
+    dicom2nifti expecttest hypothesis onnxruntime onnxscript pytest pytest-xdist safetensors
+    torchvision
+)
 
 extras=volumes,dicom,itk,tiff,dask,nnunet
 
