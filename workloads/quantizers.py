@@ -57,6 +57,7 @@ FORMS: dict[str, Callable[[Path, Path, Sequence[np.ndarray]], None]] = {
     "qdq": partial(static, per_channel=True, activation_type="QUInt8"),
     "qdq-signed": partial(static, per_channel=True),
     "qdq-unsigned": partial(static, activation_type="QUInt8", weight_type="QUInt8"),
+    "qdq-7-bit": partial(static, per_channel=True, activation_type="QUInt8", reduce_range=True),
     "qoperator": partial(
         static, per_channel=True, activation_type="QUInt8", quant_format="QOperator"
     ),

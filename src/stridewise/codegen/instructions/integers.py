@@ -9,6 +9,11 @@ from dataclasses import replace
 from stridewise.codegen.vectors import Vector, bits
 
 _PMADDWD = {16: "x86.avx512.pmaddw.d.512", 8: "x86.avx2.pmadd.wd", 4: "x86.sse2.pmadd.wd"}
+_PMADDUBSW = {
+    16: "x86.avx512.pmaddubs.w.512",
+    8: "x86.avx2.pmadd.ub.sw",
+    4: "x86.ssse3.pmadd.ub.sw.128",
+}
 _CVTPS2DQ = {8: "x86.avx.cvt.ps2dq.256", 4: "x86.sse2.cvtps2dq"}
 ROUNDER = 1.5 * 2**23
 """Adding this to a small float32 leaves the nearest integer in its low bits."""
@@ -42,6 +47,15 @@ def dot_uint8(left: Vector, right: Vector, sums: Vector) -> Vector:
     if sums.function.isa.has_vnni:
         return _vnni("vpdpbusd", left, right, sums)
     return _emulated(left, "uint8", right, "int8", sums)
+
+
+def dot_uint8_by_int7(left: Vector, right: Vector, sums: Vector) -> Vector:
+    """`dot_uint8` for int8 from -64 to 64. Two such products fit in 16 bits, so need no VNNI."""
+    if sums.function.isa.architecture != "x86_64":
+        return dot_uint8(left, right, sums)
+    operands = (left.reinterpret("uint8"), right.reinterpret("int8"))
+    pairs = _call(_PMADDUBSW[sums.lanes], sums.reinterpret("int16"), *operands)
+    return dot_int16(pairs, pairs.like(1), sums)
 
 
 def dot_int8(left: Vector, right: Vector, sums: Vector) -> Vector:

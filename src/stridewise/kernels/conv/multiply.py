@@ -62,6 +62,8 @@ class Multiply:
     """Whether a CPU has the instruction. Any other emulates it."""
     temporaries: int = 0
     """The registers that it needs besides its operands."""
+    largest_weight: float = math.inf
+    """The largest magnitude of a whole weight that it multiplies exactly."""
     limits: Limits = UNSCALED
     """Its range, if operands must be scaled to fit."""
 
@@ -141,7 +143,7 @@ BFLOAT16 = Multiply(
 UINT8 = Multiply(
     "uint8", "int8", products=4, sum_dtype="int32", cost=1, winograd_products=0,
     emit=integers.dot_uint8, narrow=partial(_integer_bits, dtype="uint8"),
-    runs_on=lambda isa: isa.has_vnni,
+    runs_on=lambda isa: isa.has_vnni, largest_weight=128,
 )  # fmt: skip
 INT8 = replace(
     UINT8, input_dtype="int8", emit=integers.dot_int8, runs_on=lambda isa: "dotprod" in isa.extras
@@ -154,6 +156,10 @@ INT16 = Multiply(
 INT16_THEN_ADD = replace(
     INT16, cost=1.14, temporaries=1,
     runs_on=lambda isa: isa.architecture == "x86_64" and not isa.has_vnni,
+)  # fmt: skip
+UINT8_THEN_ADD = replace(
+    UINT8, cost=2, temporaries=2, emit=integers.dot_uint8_by_int7, largest_weight=64,
+    runs_on=INT16_THEN_ADD.runs_on,
 )  # fmt: skip
 PAIRS = replace(
     INT16, winograd_products=6,
@@ -182,7 +188,7 @@ MULTIPLIES = {
 }
 """The instructions that each precision allows. A layer takes the cheapest."""
 
-INTEGER_MULTIPLIES = (UINT8, INT8, INT16, INT16_THEN_ADD)
+INTEGER_MULTIPLIES = (UINT8, INT8, UINT8_THEN_ADD, INT16, INT16_THEN_ADD)
 """The instructions that are exact for a quantised layer, best first."""
 
 

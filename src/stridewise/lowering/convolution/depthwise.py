@@ -110,6 +110,7 @@ def depthwise(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decl
     sizes = [ceil_div(size, axis.phases) for size, axis in zip(geometry.outputs, axes, strict=True)]
     room = target.registers - min(width.taps, MOST_TAPS_IN_REGISTERS) - 2 - (widest > 1)
     room -= 2 * multiply.takes_codes  # for the zero point and its products
+    room -= multiply.temporaries
     run = even_share(sizes[2], min(LONGEST_RUN, room))
     fused = (geometry.pieces[0].prologue, geometry.epilogue)
     spec = Depthwise(

@@ -25,7 +25,7 @@ from stridewise.kernels.conv.multiply import (
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering.context import Context, PlanOptions
 from stridewise.lowering.convolution.packing import is_packed_once
-from stridewise.lowering.convolution.quantized.weights import spare_bits
+from stridewise.lowering.convolution.quantized.weights import spare_bits, weight_bound
 from stridewise.lowering.kernel_arguments import Input, Output, Triple, is_flat
 from stridewise.lowering.launch import Argument, PlannedCall
 from stridewise.lowering.layouts import SHUFFLED_STRIDE
@@ -47,10 +47,11 @@ class Window(NamedTuple):
 
 
 class Integers(NamedTuple):
-    """The types of a quantised layer whose sums fit int32."""
+    """The ranges of a quantised layer whose sums fit int32."""
 
     input_dtype: str
-    weight_dtype: str
+    weight_bound: int
+    """No weight, less its zero point, has a larger magnitude."""
     spare_bits: int
     """How many times the largest possible sum could be doubled, and still fit."""
 
@@ -268,9 +269,10 @@ class Problem:
         (x, *zero), weights = self.source.views[0], self.weights
         if weights.dtype in FLOATS or not is_packed_once(weights):
             return None
-        spare = spare_bits(weights)
         has_one_zero = all(each.strides[:2] == (0, 0) for each in zero)
-        return Integers(x.dtype, weights.dtype, spare) if has_one_zero and spare >= 0 else None
+        if not has_one_zero or (spare := spare_bits(weights)) < 0:
+            return None
+        return Integers(x.dtype, weight_bound(weights), spare)
 
 
 def _short_step(view: View) -> int:

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import round_up
 from stridewise.codegen import Target
+from stridewise.graph import Value
 from stridewise.kernels.conv.multiply import INTEGER_MULTIPLIES, Multiply
 from stridewise.kernels.winograd.integers import fits
 from stridewise.kernels.winograd.transforms import Scheme
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution.problem import Geometry, Problem
-from stridewise.lowering.convolution.quantized.weights import largest_weight, totals
+from stridewise.lowering.convolution.quantized.weights import once, totals
 from stridewise.lowering.views import View
 
 
@@ -18,13 +18,13 @@ def integer_multiplies(geometry: Geometry, target: Target) -> list[Multiply]:
     """The target's instructions that hold a quantised layer's operands exactly, best first."""
     if geometry.integers is None:
         return []
-    inputs, weights, _ = geometry.integers
+    inputs, weight_bound, _ = geometry.integers
     return [
         each
         for each in INTEGER_MULTIPLIES
         if each.is_native(target)
         and (each.input_dtype == inputs or not each.takes_codes)
-        and ITEM_BYTES[each.weight_dtype] >= ITEM_BYTES[weights]
+        and weight_bound <= each.largest_weight
     ]
 
 
@@ -34,8 +34,8 @@ def exact_multiplies(
     """The instructions with which these exact Winograd schemes can run a quantised layer."""
     if geometry.integers is None or (geometry.groups > 1 and geometry.channels % 2):
         return []
-    _, weights, spare_bits = geometry.integers
-    if not fits(schemes, largest_weight(weights), spare_bits):
+    _, weight_bound, spare_bits = geometry.integers
+    if not fits(schemes, weight_bound, spare_bits):
         return []
     return [each for each in integer_multiplies(geometry, target) if not each.takes_codes]
 
@@ -50,7 +50,11 @@ def zero_terms(
     _, *zero = problem.source.views[0]
     if not (zero and multiply.takes_codes):
         return None
-    sums = totals(problem.weights)
-    spare = round_up(sums.shape[1], panel_width) - sums.shape[1]
-    table = context.constant(np.pad(sums, ((0, 0), (0, spare))))
+    table = context.constants.view(_totals_in_panels(problem.weights, panel_width))
     return zero[0].strided((1,), (0,)), table.with_axis(int(problem.weights_per_sample))
+
+
+@once
+def _totals_in_panels(weights: View, panel_width: int) -> Value:
+    spare = round_up(weights.shape[1], panel_width) - weights.shape[1]
+    return Value.constant(np.pad(totals(weights), ((0, 0), (0, spare))))

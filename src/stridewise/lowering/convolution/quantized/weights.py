@@ -4,36 +4,46 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from stridewise.base.dtypes import Array
 from stridewise.lowering.views import Buffer, View
 
+Others = ParamSpec("Others")
 Result = TypeVar("Result")
 
 MOST_SPARE_BITS = 6
 """No plan needs more, so layers that have more are not told apart."""
 
 
-def once(function: Callable[[View], Result]) -> Callable[[View], Result]:
+def once(
+    function: Callable[Concatenate[View, Others], Result],
+) -> Callable[Concatenate[View, Others], Result]:
     """Keeps a function's result for a view of constants, as long as those live."""
     results = weakref.WeakKeyDictionary[Buffer, dict[Hashable, Result]]()
 
     @functools.wraps(function)
-    def remembered(view: View) -> Result:
+    def remembered(view: View, /, *others: Others.args, **named: Others.kwargs) -> Result:
         known = results.setdefault(view.buffer, {})
-        if (key := (view.dtype, view.offset, view.shape, view.strides)) not in known:
-            known[key] = function(view)
+        key = (view.dtype, view.offset, view.shape, view.strides, *others, *named.items())
+        if key not in known:
+            known[key] = function(view, *others, **named)
         return known[key]
 
     return remembered
 
 
-def largest_weight(dtype: str) -> int:
-    """The largest magnitude among weights of this type, less their zero point."""
-    return 128 if dtype == "int8" else 255
+@once
+def weight_bound(weights: View) -> int:
+    """A bound on the weights' magnitudes: that of 7, 8 or 9 bits."""
+    if weights.dtype != "int8":
+        return 255
+    # Quantisers give each output the whole range, so the first few nearly always settle it.
+    parts = (weights.contents()[:1, :4], weights.contents())
+    is_small = all(-64 <= each.min(initial=0) and each.max(initial=0) <= 64 for each in parts)
+    return 64 if is_small else 128
 
 
 @once
@@ -45,7 +55,7 @@ def totals(weights: View) -> Array:
 @once
 def spare_bits(weights: View) -> int:
     """The top bits of int32 that no sum can need. It is negative if a sum might not fit."""
-    spare = _bits_above(largest_weight(weights.dtype) * math.prod(weights.shape[2:]))
+    spare = _bits_above(weight_bound(weights) * math.prod(weights.shape[2:]))
     # Only Winograd has a use for the closer bound, which takes a pass over the weights.
     if 0 <= spare < MOST_SPARE_BITS and math.prod(weights.shape[3:]) > 1:
         sizes = np.abs(weights.contents()).view(f"u{weights.dtype}").sum((2, 3, 4, 5), np.int32)
