@@ -33,10 +33,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     """A test that takes a `target` runs once for each that this CPU can execute.
 
-    VNNI adds only integer multiplies to AVX2. Their tests take an `integer_target`, which has it.
+    Two with the same vectors differ only in narrow multiplies, so then the better stands for both.
+    Those multiplies' tests take an `integer_target`, which is every one.
     """
     best, *others = host_targets()
-    distinct = [best, *(each for each in others if each.name != "avx2-vnni")]
+    distinct = [best, *(each for each in others if each.name not in ("avx512", "avx2-vnni"))]
     for name, targets in (("target", distinct), ("integer_target", host_targets())):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, targets, ids=lambda target: target.name)

@@ -14,15 +14,18 @@ class NoSuchPlan(Exception):
 
 
 @contextmanager
-def preferring(*texts: str, everywhere: bool = True) -> Iterator[None]:
-    """Has the cheapest plan whose description holds all the `texts` chosen.
+def preferring(
+    *texts: str, multiply: Multiply | None = None, everywhere: bool = True
+) -> Iterator[None]:
+    """Has the cheapest plan chosen that is described by all the `texts`, and has the `multiply`.
 
     Each convolution must have such a plan or, without `everywhere`, at least one of them.
     """
     honoured = []
 
     def describes(plan):
-        return all(text in f"{plan.kernel} {plan.detail}" for text in texts)
+        has_texts = all(text in f"{plan.kernel} {plan.detail}" for text in texts)
+        return has_texts and (multiply is None or plan.multiply is multiply)
 
     @functools.cache
     def choose(geometry, options, candidates):
@@ -52,6 +55,6 @@ def multiplying_in(
     with (
         mock.patch.dict(MULTIPLIES, only),
         mock.patch.object(Multiply, "pays_on", return_value=True),
-        preferring(text, f" {multiply.input_dtype}", everywhere=everywhere),
+        preferring(text, multiply=multiply, everywhere=everywhere),
     ):
         yield

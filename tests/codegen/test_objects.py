@@ -115,7 +115,7 @@ def isas_and_systems():
     for isa in INSTRUCTION_SETS:
         for system in SYSTEMS:
             is_quick = system == sys.platform or (isa.name, system) in commonest
-            marks = () if is_quick and isa.name != "avx2-vnni" else pytest.mark.long
+            marks = () if is_quick and isa.name not in ("amx", "avx2-vnni") else pytest.mark.long
             yield pytest.param(replace(isa, system=system), id=f"{isa.name}-{system}", marks=marks)
 
 
@@ -203,11 +203,15 @@ def test_a_damaged_object_is_rebuilt(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_only_bfloat16_precision_uses_the_dot_product_instruction(precision, monkeypatch):
+@pytest.mark.parametrize(("name", "instruction"), [("avx512", "vdpbf16ps"), ("amx", "tdpbf16ps")])
+def test_only_bfloat16_precision_uses_its_instruction(name, instruction, precision, monkeypatch):
+    (isa,) = (each for each in INSTRUCTION_SETS if each.name == name)
     graph = build(Conv((1,), (1,), (0,), (0,)), [noise(1, 64, 99), noise(64, 64, 1)])
-    routines = routines_for([graph], INSTRUCTION_SETS[0], monkeypatch, precision=precision)
-    is_used = any("vdpbf16ps" in jit.assembly(routine) for routine in routines)
-    assert is_used == (precision == "bfloat16")
+    routines = routines_for([graph], isa, monkeypatch, precision=precision)
+    users = [routine for routine in routines if instruction in jit.assembly(routine)]
+    assert bool(users) == (precision == "bfloat16")
+    for routine in users:
+        assert_self_contained([routine._replace(isa=replace(isa, system=n)) for n in SYSTEMS])
 
 
 @pytest.mark.parametrize(

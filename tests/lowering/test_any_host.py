@@ -20,10 +20,10 @@ def hosts(target):
     return [replace(target, cores=cores, l3_bytes=l3_bytes) for cores, l3_bytes in HOSTS]
 
 
-def cached_by(graph, target):
+def cached_by(graph, target, precision):
     """All that compiling would put in the cache: the routines, and the forms of the weights."""
     with mock.patch.object(compiler.Compiler, "_pack") as pack:
-        plan(graph, target)
+        plan(graph, target, precision=precision)
     context = pack.call_args.args[0]
     routines = [each.encode(target)[0] for call in context.calls for each in call.launches]
     return routines, [order.key for order, _ in context.packing.values()]
@@ -33,11 +33,12 @@ def bottleneck(b, x):
     return conv(b, conv(b, conv(b, conv(b, x, 64), 64, 3), 256), 256, 3, stride=2)
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("isa", ["amx", "avx512", "avx2", "neon"])
 @pytest.mark.parametrize("net", [*NETS, "bottleneck"])
 def test_every_host_needs_the_same_cache(net, isa):
     graph = NETS[net]() if net in NETS else graph_of(bottleneck, (1, 256, 56, 56))
-    first, *others = (cached_by(graph, host) for host in hosts(TARGETS[isa]))
+    precision = "bfloat16" if isa == "amx" else "float32"
+    first, *others = (cached_by(graph, host, precision) for host in hosts(TARGETS[isa]))
     assert first[0] and all(other == first for other in others)
 
 

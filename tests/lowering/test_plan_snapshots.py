@@ -51,7 +51,8 @@ NETS = {
         differentiate(graph_of(gradient, (2, 32, 28, 28), (32, 48, 3, 3)), [0, 1]).backward
     ),
 }
-CASES = [(name, "float32") for name in TARGETS] + [("avx512bf16", "bfloat16")]
+CASES = [(name, "float32") for name in TARGETS if name != "amx"]
+CASES += [(name, "bfloat16") for name in ("avx512bf16", "amx")]
 CASES += [(name, "reduced") for name in ("avx512bf16", "avx2", "neon")]
 
 

@@ -18,6 +18,7 @@ _ISAS = {isa.name: isa for isa in INSTRUCTION_SETS}
 TARGETS = {
     "avx512": Target(replace(_ISAS["avx512"], extras=()), 32 * KIB, MIB, cores=8),
     "avx512bf16": Target(_ISAS["avx512"], 48 * KIB, 2 * MIB, cores=16),
+    "amx": Target(_ISAS["amx"], 48 * KIB, 2 * MIB, cores=16, weak_products=("bfloat16",)),
     "avx2": Target(_ISAS["avx2"], 32 * KIB, 512 * KIB, cores=4),
     "neon": Target(_ISAS["neon"], 64 * KIB, MIB, cores=4),
 }

@@ -14,5 +14,9 @@ def ceil_div(number: Any, divisor: Any) -> Any:
     return (number + (divisor - 1)) // divisor
 
 
-def round_up(number: int, step: int) -> int:
+@overload
+def round_up(number: int, step: int) -> int: ...
+@overload
+def round_up(number: Index | int, step: int) -> Index | int: ...
+def round_up(number: Any, step: int) -> Any:
     return ceil_div(number, step) * step

@@ -14,6 +14,7 @@ from stridewise.base import hardware, settings
 from stridewise.base.errors import Error
 from stridewise.base.files import cache, drafts
 from stridewise.codegen import default_target, host_targets
+from stridewise.codegen.target import amx_is_withheld
 from stridewise.engine.report import counted, mebibytes, printable
 from stridewise.torch.cuda import diagnose
 from stridewise.version import VERSION
@@ -47,6 +48,8 @@ def _target() -> Iterator[str]:
     isa = default_target().isa
     yield f"{isa.name}: {isa.registers} registers of {isa.lanes} float32 lanes"
     yield f"this CPU runs {', '.join(target.name for target in host_targets())}"
+    if amx_is_withheld():
+        yield "It also has AMX, which the system does not let this process use."
     if isa.architecture == "x86_64" and hardware.system.emulates_x86():
         yield "This Python is emulated on an Arm CPU. One that is built for Arm is far faster."
 

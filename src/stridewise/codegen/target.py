@@ -40,6 +40,10 @@ class InstructionSet:
         return "avx512bf16" in self.extras
 
     @property
+    def has_amx(self) -> bool:
+        return "amx-tile" in self.extras
+
+    @property
     def has_vnni(self) -> bool:
         """Whether one instruction adds four products of bytes, or two of 16 bits, to a sum."""
         return "avx512vnni" in self.extras or "avxvnni" in self.extras
@@ -49,8 +53,10 @@ _SSE4 = ("sse4.2", "ssse3", "popcnt")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
 _AVX512_EXTRAS = ("avx512bf16", "avx512vnni", "prfchw")
+_AMX = ("amx-tile", "amx-int8", "amx-bf16", *_AVX512_EXTRAS)
 
 INSTRUCTION_SETS = (
+    InstructionSet("amx", "x86_64", "x86-64-v4", 16, 32, (*_AVX512, *_AMX), _AMX, has_masks=True),
     InstructionSet(
         "avx512", "x86_64", "x86-64-v4", 16, 32, _AVX512, _AVX512_EXTRAS, has_masks=True
     ),
@@ -93,7 +99,8 @@ class Target:
 
     @property
     def has_fast_bfloat16(self) -> bool:
-        return self.isa.has_bfloat16_dot and "bfloat16" not in self.weak_products
+        is_fast = self.isa.has_bfloat16_dot and "bfloat16" not in self.weak_products
+        return is_fast or self.isa.has_amx
 
 
 def default_target() -> Target:
@@ -115,6 +122,8 @@ def host_targets() -> tuple[Target, ...]:
     # LLVM does not report Arm's optional instructions on every system.
     is_x86 = architecture == "x86_64"
     features = llvm.get_host_cpu_features() if is_x86 else hardware.system.arm_features()
+    if features.get("amx-tile"):
+        features["amx-tile"] = hardware.system.enable_amx()
     cores = hardware.cores()
     caches = {f"l{level}_bytes": size for level, size in cache_sizes(cores).items()}
     targets = tuple(
@@ -133,6 +142,15 @@ def host_targets() -> tuple[Target, ...]:
             "AArch64. On a 64-bit CPU, install a 64-bit Python."
         )
     return targets
+
+
+def amx_is_withheld() -> bool:
+    """Whether the CPU has AMX, but the system would not let this process use it."""
+    best = host_targets()[0].isa
+    if best.architecture != "x86_64" or best.has_amx:
+        return False
+    with forking.held_off():
+        return bool(llvm.get_host_cpu_features().get("amx-tile"))
 
 
 def weak_products(features: Mapping[str, bool]) -> tuple[str, ...]:

@@ -84,6 +84,14 @@ class MachineCosts:
     gradient_sum: float = 12  # to write a partial sum and read it again
     gradient_line: float = 40
 
+    # AMX.
+    amx_product: float = 16  # of two matrix registers
+    amx_step: float = 30  # to wait for the loads of a tile's four products
+    amx_tile: float = 120  # to store a tile's sums, and start the next
+    amx_task: float = 600  # to set up the registers, and release them
+    amx_store: float = 3
+    amx_copy: float = 8  # to stage a cache line
+
     # The other kernels.
     simple_function: float = 0.4
     short_function: float = 1

@@ -12,7 +12,7 @@ from conv_cases import WINOGRAD_TOLERANCE, in_torch, operator, weight_shape
 from harness import assert_close, build, kernels_of, laid_out, run_graph
 from stridewise.codegen import host_targets
 from stridewise.graph import Dequantize, MatMul, Quantize
-from stridewise.kernels.conv.multiply import INT8, INT16, UINT8, Multiply
+from stridewise.kernels.conv.multiply import INT8, INT16, UINT8, UINT8_THEN_ADD, Multiply
 from workloads.notation import Layer
 from workloads.plans import NoSuchPlan, preferring
 
@@ -79,6 +79,21 @@ def test_nothing_saturates(integer_target, weight):
         assert ("int8" if isa.has_vnni or "dotprod" in isa.extras else "int16") in details(program)
 
 
+@pytest.mark.parametrize("weight", [-64, 64])
+def test_weights_of_7_bits_multiply_bytes_without_vnni(target, weight):
+    x, weights = np.full((1, 2048, 5), 255, np.uint8), np.full((9, 2048, 3), weight, np.int8)
+    with only(UINT8_THEN_ADD), preferring(multiply=UINT8_THEN_ADD):
+        check_sums("1x2048x5 o9 k3 p1", x, weights, zero=9, target=target)
+
+
+@pytest.mark.parametrize("weight", [-65, 65])
+def test_one_larger_weight_rules_that_out(weight):
+    weights = np.ones((9, 16, 3), np.int8)
+    weights[-1, -1, -1] = weight
+    with pytest.raises(NoSuchPlan), only(UINT8_THEN_ADD), preferring(multiply=UINT8_THEN_ADD):
+        check_sums("1x16x5 o9 k3 p1", weight=weights)
+
+
 def test_sums_that_could_pass_int32_are_left_to_float32():
     x, weights = np.full((1, 70_000, 1), 255, np.uint8), np.full((2, 70_000, 1), -128, np.int8)
     layer = Layer.parse("1x70000x1 o2 k1")
@@ -123,8 +138,9 @@ def test_narrow_groups_multiply_words_of_codes(layer, zero):
         check_sums(layer, zero=zero)
 
 
-def test_few_channels_are_interleaved_in_16_bits_too():
-    with only(INT16), preferring("interleave"):
+@pytest.mark.parametrize("product", ["indirect", "F("])
+def test_few_channels_are_interleaved_in_16_bits_too(product):
+    with only(INT16), preferring("interleave", product):
         check_sums("2x3x9x21 o20 k3 s2 p1", zero=135, order=None)
 
 
@@ -203,7 +219,9 @@ def test_random_layers(seed):
         options["x"] = extremes(dtype, *layer.shape)
     if rng.random() < 0.2:
         options |= {"weight": extremes("uint8", *weight_shape(layer)), "weight_zero": 100}
-    multiply = rng.choice((None, UINT8, UINT8, INT8, INT16))
+    multiply = rng.choice((None, UINT8, UINT8, UINT8_THEN_ADD, INT8, INT16))
+    if multiply is UINT8_THEN_ADD and "weight" not in options:
+        options["weight"] = extremes("int8", *weight_shape(layer)) // 2
     plans = ("indirect", "interleave", "planar", "first layer", "pixels", "fused", "staged")
     plan = rng.choice(("", *plans))
     with only(multiply) if multiply else nullcontext():

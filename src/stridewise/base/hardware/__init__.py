@@ -1,7 +1,7 @@
 """The machine's cores, caches and memory, and how much of them this process may use.
 
 Each system has a module here with the same functions: `cores`, `allowed_cpus`, `cpu_quota`,
-`memory_limit`, `emulates_x86` and `arm_features`.
+`memory_limit`, `emulates_x86`, `arm_features` and `enable_amx`.
 """
 
 import functools

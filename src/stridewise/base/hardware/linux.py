@@ -13,6 +13,7 @@ ROOT = Path("/")
 
 _FULL_CAPACITY = 1024
 _AT_HWCAP, _HWCAP_ASIMDHP, _HWCAP_ASIMDDP = 16, 1 << 10, 1 << 20
+_ARCH_PRCTL, _REQUEST_STATE_COMPONENT, _TILE_DATA = 158, 0x1023, 18
 
 
 def cores() -> list[Core]:
@@ -52,6 +53,15 @@ def arm_features() -> dict[str, bool]:
     """Whether an Arm CPU has each optional feature that kernels use, by LLVM's names."""
     flags = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
     return {"dotprod": bool(flags & _HWCAP_ASIMDDP), "fullfp16": bool(flags & _HWCAP_ASIMDHP)}
+
+
+def enable_amx() -> bool:
+    """Ask to use AMX's registers, in all threads and forked children. Linux grants that from 5.16.
+
+    It refuses if a thread has a stack for signals that is too small to save them on.
+    """
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE_COMPONENT, _TILE_DATA))
+    return bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
 def emulates_x86() -> bool:

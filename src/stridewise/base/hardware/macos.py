@@ -42,6 +42,11 @@ def arm_features() -> dict[str, bool]:
     return {name: bool(sysctl(f"hw.optional.arm.{key}")) for name, key in keys.items()}
 
 
+def enable_amx() -> bool:
+    """No Mac has Intel's AMX."""
+    return False
+
+
 def sysctl(name: str) -> int:
     """The value of a key of 32 or 64 bits, or 0 if this Mac has no such key."""
     value, size = ctypes.c_uint64(), ctypes.c_size_t(8)

@@ -21,6 +21,7 @@ _LIMITS_PROCESS_MEMORY, _LIMITS_JOB_MEMORY = 0x100, 0x200
 _RATE_ENABLED, _RATE_HARD_CAP, _RATE_MIN_MAX = 0x1, 0x4, 0x10
 _WHOLE_MACHINE_RATE = 10_000
 _MACHINE_ARM64 = 0xAA64
+_AMX_TILE_DATA = 1 << 18
 _ARM_DOT_PRODUCT = 43
 _THIS_PROCESS = ctypes.c_void_p(-1)
 
@@ -88,6 +89,12 @@ def arm_features() -> dict[str, bool]:
     """
     has_both = bool(kernel32.IsProcessorFeaturePresent(_ARM_DOT_PRODUCT))
     return {"dotprod": has_both, "fullfp16": has_both}
+
+
+def enable_amx() -> bool:
+    """Whether the system saves AMX's registers for each thread. It needs no request."""
+    kernel32.GetEnabledXStateFeatures.restype = ctypes.c_uint64
+    return bool(kernel32.GetEnabledXStateFeatures() & _AMX_TILE_DATA)
 
 
 def emulates_x86() -> bool:

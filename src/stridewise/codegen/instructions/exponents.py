@@ -9,7 +9,7 @@ _ALL_LANES, _CURRENT_ROUNDING, _DOWN_QUIETLY = "i16 -1", "i32 4", "i32 9"
 
 def are_native(values: Vector) -> bool:
     """Whether `fraction` and `scaled` can be used on this vector."""
-    return (values.function.isa.name, values.dtype, values.lanes) == ("avx512", "float32", 16)
+    return values.function.isa.has_masks and (values.dtype, values.lanes) == ("float32", 16)
 
 
 def fraction(values: Vector) -> Vector:

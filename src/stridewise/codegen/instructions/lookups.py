@@ -8,11 +8,11 @@ from stridewise.codegen.scalars import Index, Int
 from stridewise.codegen.target import InstructionSet
 from stridewise.codegen.vectors import Vector, constant
 
-_PERMUTES = {"avx512": "x86.avx512.permvar.sf.512", "avx2": "x86.avx2.permps"}
+_PERMUTES = {16: "x86.avx512.permvar.sf.512", 8: "x86.avx2.permps"}
 
 
 def _permute(isa: InstructionSet) -> str | None:
-    return _PERMUTES.get(isa.name.removesuffix("-vnni"))
+    return _PERMUTES.get(isa.lanes)
 
 
 def has_permutes(isa: InstructionSet) -> bool:
@@ -27,7 +27,7 @@ def look_up(table: Vector, picks: Vector) -> Vector:
     """
     function, lanes = table.function, picks.lanes
     low, *rest = (table.shuffle(range(at, at + lanes)) for at in range(0, table.lanes, lanes))
-    if rest and function.isa.name == "avx512":
+    if rest and function.isa.has_masks:
         name = function.intrinsic("x86.avx512.vpermi2var.ps.512", low.type, low, picks, *rest)
         return replace(low, name=name)
     if permute := _permute(function.isa):
@@ -77,7 +77,7 @@ def store_chosen(target: Pointer, values: Vector, mask: Vector) -> Int:
     The target needs room for the whole vector, since what follows those lanes is overwritten.
     """
     function = values.function
-    if function.isa.name == "avx512" and values.suffix in ("v8i64", "v16i32"):
+    if function.isa.has_masks and values.suffix in ("v8i64", "v16i32"):
         name = f"x86.avx512.mask.compress.{values.suffix}"
         packed = function.intrinsic(name, values.type, values, values, mask)
         target.store(replace(values, name=packed))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stridewise.base.dtypes import BYTES
-from stridewise.base.rounding import ceil_div
-from stridewise.codegen import Int, Pointer, Target, Vector
+from stridewise.base.rounding import ceil_div, round_up
+from stridewise.codegen import Int, Pointer, Target, Vector, amx
 from stridewise.codegen.instructions import halves, integers
 from stridewise.codegen.target import InstructionSet
 
@@ -66,6 +66,8 @@ class Multiply:
     """The largest magnitude of a whole weight that it multiplies exactly."""
     limits: Limits = UNSCALED
     """Its range, if operands must be scaled to fit."""
+    step_words: int = 1
+    """The words of each row that one instruction takes. Weights are padded to a multiple."""
 
     def __reduce__(self) -> str:
         """Pickle it as its name in this file, so that a cached plan holds the very same one."""
@@ -102,7 +104,7 @@ class Multiply:
 
     def weight_rows(self, channels: int) -> int:
         """The rows of a panel for one tap or point: its words, and the steps of scaled ones."""
-        return self.words(channels) + self.is_scaled
+        return round_up(self.words(channels), self.step_words) + self.is_scaled
 
     def store_inputs(self, place: Pointer, values: Vector, count: Int) -> None:
         """Write a whole vector of inputs, of which `count` lanes will be multiplied."""
@@ -180,6 +182,9 @@ FLOAT16 = Multiply(
     runs_on=lambda isa: "fullfp16" in isa.extras,
     limits=Limits(32_000, 32_000, 32, halves.add_float16_pairs),
 )  # fmt: skip
+# Only the AMX kernel takes these. It emulates them with `emit`.
+AMX_UINT8 = replace(UINT8, step_words=amx.SIDE, runs_on=lambda isa: isa.has_amx)
+AMX_BFLOAT16 = replace(BFLOAT16, step_words=amx.SIDE, runs_on=AMX_UINT8.runs_on)
 
 MULTIPLIES = {
     "float32": (FLOAT32,),

@@ -13,6 +13,7 @@ from stridewise.codegen import Target
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, PlanOptions
+from stridewise.lowering.convolution.amx import amx
 from stridewise.lowering.convolution.depthwise import depthwise
 from stridewise.lowering.convolution.direct import direct
 from stridewise.lowering.convolution.first_layer import first_layer
@@ -41,7 +42,7 @@ class Candidate(NamedTuple):
         return [plan for plan in answer if plan.runs_in_strips or not geometry.is_strip]
 
 
-DIRECT = Candidate("direct", direct)
+DIRECT, AMX = Candidate("direct", direct), Candidate("amx", amx)
 CANDIDATES: tuple[Candidate, ...] = (
     Candidate("winograd", winograd, runs_phases=False),
     Candidate("lanewise", depthwise),
@@ -49,6 +50,7 @@ CANDIDATES: tuple[Candidate, ...] = (
     Candidate("planar", planar, reads_any_layout=True),
     Candidate("thin winograd", thin_winograd, runs_phases=False, reads_any_layout=True),
     Candidate("interleaved", interleaved, runs_phases=False),
+    AMX,
     DIRECT,
 )
 RIVALS_SHOWN = 4

@@ -13,7 +13,7 @@ from stridewise.codegen import Target
 from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED
 from stridewise.kernels.conv.depthwise import MOST_TAPS_IN_REGISTERS, Axis
 from stridewise.kernels.conv.expanded_depthwise import ExpandedDepthwise, Expansion
-from stridewise.kernels.conv.multiply import FLOAT32, Multiply
+from stridewise.kernels.conv.multiply import FLOAT32, UINT8, Multiply
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
@@ -107,6 +107,8 @@ def expanded_plan(
     """
     pointwise, depthwise = first.geometry, second.geometry
     kernel, strides, dilations, _ = depthwise.window
+    if multiply.step_words > 1:  # Those CPUs' vectors multiply bytes quickly, but not bfloat16.
+        multiply = UINT8 if multiply.takes_codes else FLOAT32
     if multiply.is_scaled or pointwise.readable_as != multiply.input_dtype:
         multiply = FLOAT32
     is_expansion = (

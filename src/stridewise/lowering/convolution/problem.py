@@ -55,6 +55,11 @@ class Integers(NamedTuple):
     spare_bits: int
     """How many times the largest possible sum could be doubled, and still fit."""
 
+    def fit(self, multiply: Multiply) -> bool:
+        """Whether the instruction holds the operands exactly."""
+        holds_inputs = multiply.input_dtype == self.input_dtype or not multiply.takes_codes
+        return holds_inputs and self.weight_bound <= multiply.largest_weight
+
 
 class Geometry(NamedTuple):
     """All of a convolution that the choice of plan depends on. Channels are those of one group."""
@@ -88,6 +93,8 @@ class Geometry(NamedTuple):
     output_step: int = 0
     """The distance between the output's pixels, if a vector can be spread so far, or else 0."""
     integers: Integers | None = None
+    writes_matrix: bool = False
+    """Whether the output's pixels are evenly spaced."""
 
     @property
     def channels(self) -> int:
@@ -263,6 +270,7 @@ class Problem:
             has_free_depth=self.is_product and is_traced(first.shape[1]),
             has_free_outputs=self.is_product and is_traced(self.weights.shape[1]),
             integers=integers,
+            writes_matrix=is_flat(self.sink.views, with_samples=False),
         )
 
     def _integers(self) -> Integers | None:

@@ -31,7 +31,7 @@ Flags = tuple[bool, bool]
 
 MOST_STRIPS = 64
 """The most strips of one sample. Each costs some time to lower."""
-SPARE_PIXELS = 16
+SPARE_PIXELS = 32
 """The room after a strip, for a register tile that hangs over its end."""
 
 
@@ -196,6 +196,7 @@ def _common_geometry(problems: Sequence[Problem]) -> Geometry:
     is_readable = all(each.readable_as and each.may_overread for each in geometries)
     return most._replace(
         is_matrix=all(each.is_matrix for each in geometries),
+        writes_matrix=all(each.writes_matrix for each in geometries),
         readable_as=most.readable_as if is_readable else None,
     )
 

@@ -9,7 +9,7 @@ from stridewise.base.tracing import is_traced
 from stridewise.graph import Node
 from stridewise.graph.operators.fused import as_fused
 from stridewise.lowering.context import Context
-from stridewise.lowering.convolution.choice import DIRECT, choose, planned_calls
+from stridewise.lowering.convolution.choice import AMX, DIRECT, choose, planned_calls
 from stridewise.lowering.convolution.problem import Problem, Window
 from stridewise.lowering.kernel_arguments import Input, Output
 from stridewise.lowering.launch import interleaved
@@ -56,7 +56,7 @@ def lower_matmul(context: Context, node: Node) -> None:
         piece = (x, *(context.view(each).broadcast_to(x.shape) for each in zero))
         source, sink = Input(op.prologues, (piece,)), Output(op.epilogue, y, tuple(rest))
         problem = Problem(source, weights, sink, Window(), None, bool(varying), is_product=True)
-        calls += planned_calls(context, problem, choose(context, problem.geometry, [DIRECT]))
+        calls += planned_calls(context, problem, choose(context, problem.geometry, [AMX, DIRECT]))
     call = interleaved(calls, rounds)
     call.kernel = "matmul"
     context.add(call)

@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 
 from stridewise.base.rounding import ceil_div, round_up
 from stridewise.codegen import CACHE_LINE
-from stridewise.graph import Value
 from stridewise.graph.operators.fused import WIDENED
 from stridewise.kernels.common.source import InputPiece
 from stridewise.kernels.conv.interleave import PIXELS, Interleave
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, PlanOptions
+from stridewise.lowering.convolution.amx import amx
 from stridewise.lowering.convolution.direct import direct
 from stridewise.lowering.convolution.problem import ConvPlan, Declined, Geometry, Problem, Window
 from stridewise.lowering.convolution.quantized.multiplies import integer_multiplies
-from stridewise.lowering.convolution.quantized.weights import once
+from stridewise.lowering.convolution.quantized.weights import joined_along_width
 from stridewise.lowering.convolution.winograd import winograd
 from stridewise.lowering.kernel_arguments import IMAGE_CHANNELS, Input
 from stridewise.lowering.launch import Launch, PlannedCall, cut_shape
-from stridewise.lowering.views import View, new_view, row_major
+from stridewise.lowering.views import new_view, row_major
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class InterleavedPlan(ConvPlan):
         product = replace(
             problem,
             source=source,
-            weights=context.constants.view(_joined_weights(problem.weights)),
+            weights=context.constants.view(joined_along_width(problem.weights)),
             window=_without_width(problem.window),
         )
         return [PlannedCall("interleave", [copy]), *self.product.calls(context, product)]
@@ -85,8 +85,9 @@ def interleaved(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | De
     )
     copying = costs.with_imbalance(cycles := _copying_cycles(geometry), costs.wanted_tasks(cycles))
     products = direct(joined, options)
-    if not isinstance(transformed := winograd(joined, options), Declined):
-        products += [plan for plan in transformed if plan.multiply.sum_dtype == "int32"]
+    for answer in (winograd(joined, options), amx(joined, options)):
+        if not isinstance(answer, Declined):
+            products += [plan for plan in answer if plan.multiply.sum_dtype == "int32"]
     return [
         InterleavedPlan(
             plan.cycles + copying,
@@ -99,14 +100,6 @@ def interleaved(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | De
         )
         for plan in products
     ]
-
-
-@once
-def _joined_weights(weights: View) -> Value:
-    """The weights, with the taps along the width as more input channels."""
-    _, outputs, channels, depth, height, width = weights.shape
-    joined = weights.contents().transpose(0, 1, 5, 2, 3, 4)
-    return Value.constant(joined.reshape(1, outputs, width * channels, depth, height, 1))
 
 
 def _without_width(window: Window) -> Window:

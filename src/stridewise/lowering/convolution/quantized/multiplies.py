@@ -18,14 +18,8 @@ def integer_multiplies(geometry: Geometry, target: Target) -> list[Multiply]:
     """The target's instructions that hold a quantised layer's operands exactly, best first."""
     if geometry.integers is None:
         return []
-    inputs, weight_bound, _ = geometry.integers
-    return [
-        each
-        for each in INTEGER_MULTIPLIES
-        if each.is_native(target)
-        and (each.input_dtype == inputs or not each.takes_codes)
-        and weight_bound <= each.largest_weight
-    ]
+    fitting = filter(geometry.integers.fit, INTEGER_MULTIPLIES)
+    return [each for each in fitting if each.is_native(target)]
 
 
 def exact_multiplies(

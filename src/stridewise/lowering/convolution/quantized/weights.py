@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 
 from stridewise.base.dtypes import Array
+from stridewise.graph import Value
 from stridewise.lowering.views import Buffer, View
 
 Others = ParamSpec("Others")
@@ -42,7 +43,7 @@ def weight_bound(weights: View) -> int:
         return 255
     # Quantisers give each output the whole range, so the first few nearly always settle it.
     parts = (weights.contents()[:1, :4], weights.contents())
-    is_small = all(-64 <= each.min(initial=0) and each.max(initial=0) <= 64 for each in parts)
+    is_small = all(each.min(initial=0) >= -64 and each.max(initial=0) <= 64 for each in parts)
     return 64 if is_small else 128
 
 
@@ -50,6 +51,14 @@ def weight_bound(weights: View) -> int:
 def totals(weights: View) -> Array:
     """The sum of each output's weights: [group, output]."""
     return cast(Array, weights.contents().sum((2, 3, 4, 5), np.int32))
+
+
+@once
+def joined_along_width(weights: View) -> Value:
+    """The weights, with the taps along the width as more input channels."""
+    groups, outputs, channels, depth, height, width = weights.shape
+    joined = weights.contents().transpose(0, 1, 5, 2, 3, 4)
+    return Value.constant(joined.reshape(groups, outputs, width * channels, depth, height, 1))
 
 
 @once

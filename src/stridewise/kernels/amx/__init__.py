@@ -1,0 +1,1 @@
+"""Convolution in the matrix registers of Intel's AMX."""
