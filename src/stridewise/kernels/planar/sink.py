@@ -21,7 +21,7 @@ class PlanarSink(Sink):
         self, position: Position, channel: Int, pixels: Int, ahead: tuple[Int, Int]
     ) -> None:
         """List the lines that the run so many planes and rows `ahead` of this one will touch."""
-        for tensor in (self.output, *self.operands):
+        for tensor in self.operands if self.streams else (self.output, *self.operands):
             step = tensor.strides[4]
             if isinstance(step, int) and step > 0:
                 later = element(tensor, position, channel) + dot(ahead, tensor.strides[2:4])

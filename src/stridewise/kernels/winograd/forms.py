@@ -71,7 +71,7 @@ class FusedWinograd(Kernel):
 
 def _slots(tensor: Tensor, band: Int, row: int) -> steps.Slots:
     """One band's slots in the arena, where staged Winograd keeps them as [band, point, word]."""
-    return steps.Slots(tensor.at(band), tensor.strides[1], row)
+    return steps.Slots(tensor.at(band), tensor.strides[1], row, is_cold=True)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stridewise.kernels.common.loops import Span
 from stridewise.kernels.common.sink import Sink
 from stridewise.kernels.common.source import InputPiece, SourceArguments, readers
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
-from stridewise.kernels.conv.prefetch import Prefetcher, WeightPrefetcher
+from stridewise.kernels.conv.prefetch import Prefetcher, SpanPrefetcher, WeightPrefetcher
 from stridewise.kernels.conv.register_tile import TileShape, lane_counts
 from stridewise.kernels.machine import COSTS
 from stridewise.kernels.scaled.rows import ScaledRows
@@ -116,12 +116,14 @@ class Slots:
     pitch: Int
     row: int
     """The words from one tile to the next, as `pitch` is from one point to the next."""
+    is_cold: bool = False
+    """Whether they are in the arena, which is seldom in this core's caches."""
 
     def at(self, point: Int, tile: Int) -> Pointer:
         return self.first + point * self.pitch + tile * self.row
 
     def moved(self, point: Int, tile: Int) -> "Slots":
-        return Slots(self.at(point, tile), self.pitch, self.row)
+        return Slots(self.at(point, tile), self.pitch, self.row, self.is_cold)
 
 
 class _Run(NamedTuple):
@@ -239,6 +241,8 @@ class InputTransform:
             results = apply_matrix(matrices(scheme).inputs, values, scheme.input_dtype)
             for n, result in enumerate(results):
                 place = row + n * slots.pitch * self.multiply.products
+                if slots.is_cold:
+                    (place.cast("float32") + LINE).prefetch(level=2)
                 if scheme.is_exact:
                     place.cast(result.dtype).store(result)
                 else:
@@ -310,7 +314,7 @@ class Product:
         with k.range(*panels) as number:
             group, panel = unravel(number, (self.groups, per_group))
             offset = matrix + number * (shape.multiply.weight_rows(self.group_inputs) * width)
-            right, prefetchers = weights.at() + offset, self._prefetchers(k, weights, offset, tiles)
+            right, prefetchers = weights.at() + offset, self._weights_ahead(k, weights, offset, tiles)
             for count in k.piece(panel * width, self.group_outputs, width):
                 with k.range(0, tiles, shape.rows) as row:
                     tile = new_tile(k, shape, lane_counts(count, k.lanes))
@@ -318,7 +322,13 @@ class Product:
                     left, pitch = inputs.at(0, row) + group * depth, inputs.row
                     if shape.multiply.is_scaled:
                         left, pitch = self._scaled(k, point, group, row), self._scaled_rows.pitch
-                    tile.multiply(left, pitch, right, depth, prefetchers=prefetchers)
+                    later = row + round_up(tiles, shape.rows)
+                    ahead = prefetchers + [
+                        self._rows_ahead(k, slots.moved(0, later), number)
+                        for slots in (inputs, outputs)
+                        if slots.is_cold
+                    ]
+                    tile.multiply(left, pitch, right, depth, prefetchers=ahead)
                     if adds is not False:  # afterwards, when the registers have room
                         with k.when(adds):
                             tile.add(target, outputs.row)
@@ -343,7 +353,13 @@ class Product:
     def _scaled_rows(self) -> ScaledRows:
         return ScaledRows(self.tile, self.group_inputs)
 
-    def _prefetchers(
+    def _rows_ahead(self, k: Emitter, slots: Slots, panel: Int) -> Prefetcher:
+        """A prefetcher for a panel's share of the first register tile's rows."""
+        share = ceil_div(self.tile.rows * slots.row, self.groups * self.panels(k.lanes))
+        depth = self.tile.multiply.words(self.group_inputs)
+        return SpanPrefetcher(slots.first + panel * share, 4 * share, depth)
+
+    def _weights_ahead(
         self, k: Emitter, weights: Tensor, offset: Int, tiles: Int
     ) -> list[Prefetcher]:
         """A prefetcher for a later panel. After the last comes the first, for the next task."""
@@ -429,6 +445,6 @@ class OutputTransform:
             for z in range(planes):
                 places = [first + (z * rows + y) * faces * source.pitch for y in range(rows)]
                 lines.append(apply_matrix(self._matrix(1), [place.load() for place in places]))
-                for place in places:  # Staged slots come from another core.
+                for place in places:
                     (place + LINE).prefetch()
             store_across(self._matrix(0), lines, box + face * k.lanes, pitches)
