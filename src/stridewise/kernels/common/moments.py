@@ -70,6 +70,12 @@ class PartialSums:
             self.at(moment, channel).store(old[moment] + added)
 
 
+def _summed_in_pairs(row: Sequence[Vector]) -> Vector:
+    """The total of some vectors, added so that few additions wait for each other."""
+    half = len(row) // 2
+    return _summed_in_pairs(row[:half]) + _summed_in_pairs(row[half:]) if half else row[0]
+
+
 class _Run:
     """The float32 sums of a few pixels: of their differences from an origin, and of the squares.
 
@@ -84,7 +90,7 @@ class _Run:
         k = self.k
         pixels = k.index(minimum(valid, len(row)))
         with k.when(self.pixels.value <= 0):
-            mean = sum(row[1:], start=row[0]) / k.splat(pixels)
+            mean = _summed_in_pairs(row) / k.splat(pixels)
             self.origin.value = mean if self.wants_squares else row[0]
         self.pixels.value += pixels
         with k.section() as leave:

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stridewise.base.rounding import ceil_div
-from stridewise.codegen import Emitter, Int, Pointer, Tensor
+from stridewise.codegen import Emitter, Int, Pointer, Tensor, choose
+from stridewise.kernels.common.sink import Position
 from stridewise.kernels.conv.register_tile import RegisterTile, lane_counts
 from stridewise.kernels.planar.staged_conv import Row, StagedConv
+
+MOST_PLANES_AHEAD = 12
+"""More planes than this, if they share cache sets, would evict each other's prefetched rows."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,19 @@ class PlanarConv(StagedConv):
         with k.range(channels) as c:
             self._transform(k, held.at(0, c), pixels, held.strides[0])
             for plane, position in row.planes():
-                row.sink.fetch_ahead(position, first + c, pixels, ahead)
+                if self.out_channels <= MOST_PLANES_AHEAD:
+                    row.sink.fetch_ahead(position, first + c, pixels, ahead)
+                else:
+                    self._fetch_next_panel(row, position, first + c)
                 row.sink.put(position, first + c, held.at(plane, c), pixels)
+
+    def _fetch_next_panel(self, row: Row, position: Position, channel: Int) -> None:
+        """Prefetch the run that follows this one by a panel. The last is followed by a new row."""
+        sample, d, h, left = position
+        channel += self.tile.columns
+        wraps = channel >= (row.box.group + 1) * self.out_channels
+        later = (sample, d, h + choose(wraps, row.box.height.spacing, 0), left)
+        row.sink.fetch(later, channel - choose(wraps, self.out_channels, 0), row.box.pixels)
 
     def _multiply(
         self,

@@ -1,6 +1,9 @@
 """The end of a kernel whose vectors run along the width: its epilogue, stores and statistics."""
 
-from stridewise.codegen import Emitter, Int, Pointer, dot, is_constant
+from collections.abc import Iterator
+
+from stridewise.base.dtypes import ITEM_BYTES
+from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Tensor, dot, is_constant
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.formulas import apply_formula
 from stridewise.kernels.common.loops import Span, vectors
@@ -21,11 +24,21 @@ class PlanarSink(Sink):
         self, position: Position, channel: Int, pixels: Int, ahead: tuple[Int, Int]
     ) -> None:
         """List the lines that the run so many planes and rows `ahead` of this one will touch."""
+        for tensor, step in self._touched():
+            later = element(tensor, position, channel) + dot(ahead, tensor.strides[2:4])
+            self.queue.add(later, pixels * step)
+
+    def fetch(self, position: Position, channel: Int, pixels: Int) -> None:
+        """Prefetch the lines that a run will touch, without waiting for their turn in the list."""
+        for tensor, step in self._touched():
+            with self.k.range(0, pixels * step, CACHE_LINE // ITEM_BYTES[tensor.dtype]) as offset:
+                (element(tensor, position, channel) + offset).prefetch(level=2)
+
+    def _touched(self) -> Iterator[tuple[Tensor, int]]:
+        """The tensors whose runs pass through the caches, each with its step along the width."""
         for tensor in self.operands if self.streams else (self.output, *self.operands):
-            step = tensor.strides[4]
-            if isinstance(step, int) and step > 0:
-                later = element(tensor, position, channel) + dot(ahead, tensor.strides[2:4])
-                self.queue.add(later, pixels * step)
+            if isinstance(step := tensor.strides[4], int) and step > 0:
+                yield tensor, step
 
     def put(self, position: Position, channel: Int, sums: Pointer, pixels: Int) -> None:
         """Write a run of one channel."""

@@ -314,7 +314,10 @@ class Product:
         with k.range(*panels) as number:
             group, panel = unravel(number, (self.groups, per_group))
             offset = matrix + number * (shape.multiply.weight_rows(self.group_inputs) * width)
-            right, prefetchers = weights.at() + offset, self._weights_ahead(k, weights, offset, tiles)
+            right, prefetchers = (
+                weights.at() + offset,
+                self._weights_ahead(k, weights, offset, tiles),
+            )
             for count in k.piece(panel * width, self.group_outputs, width):
                 with k.range(0, tiles, shape.rows) as row:
                     tile = new_tile(k, shape, lane_counts(count, k.lanes))
@@ -322,7 +325,7 @@ class Product:
                     left, pitch = inputs.at(0, row) + group * depth, inputs.row
                     if shape.multiply.is_scaled:
                         left, pitch = self._scaled(k, point, group, row), self._scaled_rows.pitch
-                    later = row + round_up(tiles, shape.rows)
+                    later = row + ceil_div(tiles, shape.rows) * shape.rows
                     ahead = prefetchers + [
                         self._rows_ahead(k, slots.moved(0, later), number)
                         for slots in (inputs, outputs)
