@@ -15,7 +15,7 @@ version=3.11 # later ones query WMI as they start, and Wine 8 cannot answer
 
 whole=(
     tests/{base,cli,codegen,engine,exec,kernels,plan,runtime,volumes}
-    tests/formats/test_{bad_files,saved_files,torch_sources}.py
+    tests/formats/test_{bad_files,old_files,onnx_outline,saved_files,saved_recipes,torch_sources}.py
     # These need nnU-Net, MONAI and Dask, which are not installed there.
     --ignore-glob "*nnunet*" --ignore tests/volumes/cluster --ignore tests/exec/adapters
     --ignore tests/volumes/resampling/test_lazy_resampling.py

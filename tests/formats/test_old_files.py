@@ -138,6 +138,7 @@ def test_errors():
 
 @needs_monai
 def test_the_monai_inferer():
+    pytest.importorskip("monai.inferers")
     labels = unpickled("inferer")(torch.from_numpy(X), torch.nn.ReLU().eval())
     np.testing.assert_array_equal(labels, RESULTS["labels"])
 

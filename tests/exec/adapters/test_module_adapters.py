@@ -136,6 +136,7 @@ def test_other_threads_never_meet_a_module_that_is_being_traced(own_cache):
     assert report.ran == {"Net": {"calls": 1}}
 
 
+@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")
 def test_dynamo_traces_through_it():
     net = Net()
     assert not reported(torch.compile(lambda x: net(x), backend="eager", fullgraph=True), X).ran

@@ -186,6 +186,7 @@ def test_totalsegmentators_command_writes_the_same_files_without_its_training_im
         assert not imported & {"matplotlib", "pandas", "sklearn", "scipy.stats"}
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
     ("option", "left"),
     [
