@@ -11,12 +11,15 @@ from planning import TARGETS, apply, conv, graph_of, plan
 from stridewise.codegen import default_target, jit
 from stridewise.graph import Concat, Conv, Softmax, Transpose
 from stridewise.kernels.machine import COSTS
+from stridewise.kernels.planar.convolution import Stem
+from stridewise.kernels.planar.prefetch import PrefetchQueue
 from stridewise.lowering import kernel_arguments
 from stridewise.lowering.constants import Constants
 from stridewise.lowering.context import PLANE_GAP_LINES, Context, PlanOptions
 from stridewise.lowering.convolution.strips import Strips
 from stridewise.lowering.rules import chains
 from stridewise.lowering.views import innermost, new_view, row_major
+from workloads.plans import preferring
 
 TARGET = TARGETS["avx512"]
 
@@ -118,3 +121,21 @@ def test_a_tensor_that_outgrows_the_caches_is_streamed_in_whole_lines(channels, 
         check(net, channels_last(small_integers(2, 16, 9, 11)), tolerance=0, winograd=False)
     streams = any("nontemporal" in call.args[0].source("k") for call in loading.call_args_list)
     assert streams == (is_streamed and default_target().lanes == 16)
+
+
+@pytest.mark.skipif(default_target().lanes != 16, reason="only whole lines are streamed")
+def test_a_stem_prefetches_no_line_that_it_streams():
+    def net(b, x):
+        return conv(b, conv(b, x, 32, 3), 16, 1)
+
+    with (
+        preferring("stem", everywhere=False),
+        mock.patch.object(kernel_arguments, "COSTS", replace(COSTS, l3_bytes=4096)),
+        mock.patch.object(jit, "address_of", wraps=jit.address_of) as loading,
+    ):
+        check(net, small_integers(1, 2, 9, 40))
+    routines = (call.args[0] for call in loading.call_args_list)
+    (stem,) = {each for each in routines if isinstance(each.kernel, Stem)}
+    with mock.patch.object(PrefetchQueue, "add", autospec=True) as listing:
+        assert "nontemporal" in stem.source("k")
+    assert listing.call_count == stem.kernel.scheme.points  # one row of the input for each
