@@ -17,7 +17,7 @@ from stridewise.exec import payback
 from stridewise.torch.snapshots import Snapshots
 from versions import needs_monai, needs_torchscript
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Guards may run slower")
 
 X = torch.randn(1, 2, 8, 8, generator=torch.Generator().manual_seed(0))
 FLOPS = 2 * 8 * 8 * 2 * 4 * 9
@@ -136,7 +136,6 @@ def test_other_threads_never_meet_a_module_that_is_being_traced(own_cache):
     assert report.ran == {"Net": {"calls": 1}}
 
 
-@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")
 def test_dynamo_traces_through_it():
     net = Net()
     assert not reported(torch.compile(lambda x: net(x), backend="eager", fullgraph=True), X).ran
