@@ -60,13 +60,13 @@ class Sink:
         for total in totals:
             total.save()
 
-    def prefetch(self, position: Position, channel: Int) -> None:
+    def prefetch(self, position: Position, channel: Int, level: int = 1) -> None:
         """Ask for the lines that writing one vector here will touch."""
         if is_constant(self.output.strides[1], 1) and not self.streams:
-            element(self.output, position, channel).prefetch(write=True)
+            element(self.output, position, channel).prefetch(level=level, write=level == 1)
         for operand in self.operands:
             if not is_constant(operand.strides[-1], 0):
-                element(operand, position, channel).prefetch()
+                element(operand, position, channel).prefetch(level=level)
 
 
 class Writer:

@@ -4,13 +4,25 @@ The pointwise layer's results go from the registers into a ring of padded planes
 depthwise layer reads them. So the expanded tensor, the largest of such a net, is never made.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import ceil_div
-from stridewise.codegen import Bool, Emitter, Int, Kernel, Pointer, Tensor, Variable, Vector
+from stridewise.codegen import (
+    CACHE_LINE,
+    Bool,
+    Emitter,
+    Int,
+    Kernel,
+    Pointer,
+    Tensor,
+    Variable,
+    Vector,
+)
 from stridewise.codegen.scalars import choose, maximum, minimum, within
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.formulas import apply_formula
@@ -274,14 +286,24 @@ class _Convolver:
         """Make one vector of channels for a plane of the box."""
         k, (rows, run), box = self.k, self.kernel.block, self.ring.box
         with k.range(0, box[1].outputs, rows) as h, k.range(0, box[2].outputs, run) as w:
-            sums = self._sums(d, h, w, channel)
             z, y, x = (extent.first + at for extent, at in zip(box, (d, h, w), strict=True))
+            self._fetch_ahead(z, y, x, channel)
+            sums = self._sums(d, h, w, channel)
             for count in k.piece(channel, self.kernel.expansion.outputs, k.lanes):
                 with self.sink.channels(channel, [count]) as writer:
                     for row, totals in enumerate(sums):
                         with k.when(row == 0 or h + row < box[1].outputs):
                             pixels = [[total.value] for total in totals]
                             writer.put_run((self.sample, z, y + row, x), pixels, box[2].outputs - w)
+
+    def _fetch_ahead(self, z: Int, y: Int, x: Int, channel: Int) -> None:
+        """Prefetch the outputs two blocks down. Only a volume's windows take long enough to pay."""
+        (rows, run), lanes = self.kernel.block, self.k.lanes
+        per_line = max(CACHE_LINE // ITEM_BYTES[self.sink.output.dtype], lanes)
+        if all(axis.taps > 1 for axis in self.kernel.axes):
+            with self.k.when(per_line == lanes or channel % per_line <= 0):
+                for row, n in itertools.product(range(2 * rows, 3 * rows), range(run)):
+                    self.sink.prefetch((self.sample, z, y + row, x + n), channel, level=2)
 
     def _sums(self, d: Int, h: Int, w: Int, channel: Int) -> list[list[Variable[Vector]]]:
         k, ring, (depth, height, width) = self.k, self.ring, self.kernel.axes
