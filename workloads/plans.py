@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
+from stridewise.kernels.amx.box import TILE
 from stridewise.kernels.conv.multiply import FLOAT32, MULTIPLIES, Multiply
 from stridewise.lowering.convolution import choice
 
@@ -56,5 +57,23 @@ def multiplying_in(
         mock.patch.dict(MULTIPLIES, only),
         mock.patch.object(Multiply, "pays_on", return_value=True),
         preferring(text, multiply=multiply, everywhere=everywhere),
+    ):
+        yield
+
+
+@contextmanager
+def on_amx(*texts: str, everywhere: bool = True) -> Iterator[None]:
+    """`preferring`, among the AMX kernel's plans. A CPU without AMX emulates it.
+
+    Codes are then unsigned, on Arm too.
+    """
+    is_native = Multiply.is_native
+
+    def with_amx(self, target):
+        return self.step_words > 1 or (is_native(self, target) and self.input_dtype != "int8")
+
+    with (
+        mock.patch.object(Multiply, "is_native", with_amx),
+        preferring(f"{TILE}x{TILE}", *texts, everywhere=everywhere),
     ):
         yield

@@ -21,7 +21,7 @@ from stridewise.kernels.conv.multiply import PAIRS
 from stridewise.lowering import Compiler
 from stridewise.lowering.convolution.strips import Strips
 from stridewise.lowering.rules import chains
-from workloads.plans import multiplying_in
+from workloads.plans import multiplying_in, on_amx
 
 
 def executable_of(net, **options):
@@ -169,6 +169,24 @@ def test_scaled_pairs_serve_a_whole_size_class(plan):
         model = executable_of(net, precision="reduced")
         for shape in ((2, 21, 17, 30), (3, 21, 29, 19), (2, 21, 23, 23)):
             check(model, noise(*shape), tolerance=2e-3)
+    assert model.classes.lowerings == 1
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_amx_serves_a_whole_size_class(strips):
+    def block(b, x):
+        return conv(b, conv(b, conv(b, x, 32), 32, 3, groups=32 if strips else 1), 24)
+
+    net = net_of(block, (FREE, 16, FREE, FREE))
+    with (
+        on_amx(everywhere=False),
+        mock.patch.object(chains, "expanded_plan", return_value=None),
+        in_strips(4, 1) if strips else nullcontext(),
+    ):
+        model = executable_of(net, precision="bfloat16")
+        for shape in ((2, 16, 17, 30), (3, 16, 29, 19), (2, 16, 23, 23)):
+            _, program = check(model, laid_out(noise(*shape), "channels_last"), tolerance=2e-2)
+    assert ("strips" in kernels_of(program)) == strips
     assert model.classes.lowerings == 1
 
 

@@ -19,7 +19,7 @@ from stridewise.graph import Conv, ConvTranspose, Elementwise, GroupNorm, MatMul
 from stridewise.graph.operators.fused import NormFactors
 from stridewise.kernels.conv.multiply import PAIRS
 from stridewise.passes import canonical
-from workloads.plans import NoSuchPlan, multiplying_in
+from workloads.plans import NoSuchPlan, multiplying_in, on_amx
 
 ROUNDING = {"float32": 2**-23, "float16": 2**-12, "bfloat16": 2**-9, "reduced": 2**-12}
 WINOGRAD_ROUNDING = 1e-6
@@ -143,3 +143,13 @@ def test_random_graphs_with_pairs_in_every_layer(seed):
             check_seed(seed, Variant(precision="reduced", dynamic=seed % 4 == 0))
     except NoSuchPlan:
         pytest.skip("this graph has no dense layer")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(300))
+def test_random_graphs_with_amx_in_every_layer(seed):
+    try:
+        with on_amx(everywhere=False):
+            check_seed(seed, Variant(precision="bfloat16", dynamic=seed % 4 == 0))
+    except NoSuchPlan:
+        pytest.skip("this graph has no convolution")

@@ -3,7 +3,6 @@
 import random
 import subprocess
 import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -20,10 +19,9 @@ from stridewise.base import hardware
 from stridewise.codegen import default_target, host_targets
 from stridewise.codegen.target import KIB, amx_is_withheld
 from stridewise.graph import Concat, Conv, Elementwise, GroupNorm, MatMul
-from stridewise.kernels.conv.multiply import Multiply
 from stridewise.lowering.convolution.strips import Strips
 from stridewise.lowering.rules import chains
-from workloads.plans import NoSuchPlan, preferring
+from workloads.plans import NoSuchPlan, on_amx
 
 needs_amx = pytest.mark.skipif(not host_targets()[0].isa.has_amx, reason="this CPU has no AMX")
 BFLOAT16_TOLERANCE = 2e-2
@@ -38,21 +36,6 @@ LAYERS = [
     ("1x20x5x300 o8 k2 d3", 0),  # lines are cut
     ("2x24x7x7 o40 k1", 128),
 ]
-
-
-@contextmanager
-def on_amx(*texts, everywhere=True):
-    """Has the AMX kernel chosen on any CPU. Codes are then unsigned, on Arm too."""
-    is_native = Multiply.is_native
-
-    def with_amx(self, target):
-        return self.step_words > 1 or (is_native(self, target) and self.input_dtype != "int8")
-
-    with (
-        mock.patch.object(Multiply, "is_native", with_amx),
-        preferring("32x32", *texts, everywhere=everywhere),
-    ):
-        yield
 
 
 def same(b, x, channels, kernel=1, groups=1):
