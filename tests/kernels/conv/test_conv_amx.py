@@ -165,6 +165,11 @@ def test_floats_take_it_only_in_bfloat16(precision, is_used):
     assert ("amx" in kernels_of(plan(graph, TARGETS["amx"], precision=precision))) == is_used
 
 
+def test_a_wide_image_of_many_channels_is_cut_to_fit():
+    graph = graph_of(lambda b, x: conv(b, x, 64, 3), (1, 1024, 8, 256))
+    assert "amx" in kernels_of(plan(graph, TARGETS["amx"], precision="bfloat16"))
+
+
 def check_a_random_layer(seed):
     rng = random.Random(seed)
     layer = with_random_shape(random_layer(rng), rng)

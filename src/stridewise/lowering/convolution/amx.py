@@ -10,6 +10,7 @@ from typing import cast
 
 from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import ceil_div
+from stridewise.base.tracing import smaller
 from stridewise.codegen import CACHE_LINE, Target
 from stridewise.codegen.amx import ROW_BYTES, SIDE
 from stridewise.kernels.amx.box import TILE, plane_tiles
@@ -28,7 +29,8 @@ from stridewise.lowering.costs import even_share
 from stridewise.lowering.kernel_arguments import Triple, flattened
 from stridewise.lowering.launch import Launch, PlannedCall, task_count
 
-LONGEST_LINE = 256
+LINE_LENGTHS = (64, 256)
+"""The most outputs across a box. Only short lines fit in L2 if the channels are many."""
 SHORT_RUN = 8
 LONG_STAY_BOXES = 8
 """The boxes for each core at which one wait for weights that stay in L2 costs little."""
@@ -66,7 +68,7 @@ class AmxPlan(ConvPlan):
             [(1, samples), *boxes, (1, geometry.groups), (self.task_panels, packed.shape[PANEL])],
             self.cycles,
             outermost=(4 if geometry.groups > 1 else 5) if self.weights_outermost else None,
-            scratch=0 if spec.in_place else spec.layout.size(*self.box),
+            scratch=0 if spec.in_place else spec.layout.size(*map(smaller, self.box, sizes)),
             source=source.argument(),
             sink=problem.sink_argument(task_count(boxes), sink),
             weights=packing.merged(packed, *owner, (PANEL,)),
@@ -151,7 +153,7 @@ class _Estimate:
         """The sizes of box whose inputs leave room in L2 for weights and outputs."""
         depth, height, width = self.sizes
         deep, down = ({even_share(size, 1 << n) for n in range(6)} for size in (depth, height))
-        across = {even_share(width, LONGEST_LINE, TILE)}
+        across = {even_share(width, most, TILE) for most in LINE_LENGTHS}
         if height == 1:
             across = {even_share(width, TILE << n, TILE) for n in range(7)}
         boxes = sorted(itertools.product(deep, down, across))
@@ -200,14 +202,11 @@ class _Estimate:
             [(length, size // length), (size % length, size % length > 0)]
             for length, size in zip(box[1:], self.sizes[1:], strict=True)
         )
-        return (
-            self.samples
-            * self.sizes[0]
-            * sum(
-                down * across * cast(int, plane_tiles(height, width, self.layout.axes[2].halo))
-                for (height, down), (width, across) in itertools.product(heights, widths)
-            )
+        per_plane = sum(
+            down * across * cast(int, plane_tiles(height, width, self.layout.axes[2].halo))
+            for (height, down), (width, across) in itertools.product(heights, widths)
         )
+        return self.samples * self.sizes[0] * per_plane
 
     def _arithmetic_cycles(self, tiles: int, boxes: int) -> float:
         geometry, columns = self.geometry, ceil_div(self.geometry.out_channels, SIDE)
