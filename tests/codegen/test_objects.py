@@ -206,7 +206,7 @@ def test_a_damaged_object_is_rebuilt(tmp_path):
 @pytest.mark.parametrize(("name", "instruction"), [("avx512", "vdpbf16ps"), ("amx", "tdpbf16ps")])
 def test_only_bfloat16_precision_uses_its_instruction(name, instruction, precision, monkeypatch):
     (isa,) = (each for each in INSTRUCTION_SETS if each.name == name)
-    graph = build(Conv((1,), (1,), (0,), (0,)), [noise(1, 64, 99), noise(64, 64, 1)])
+    graph = build(Conv((1,), (1,), (0,), (0,)), [noise(1, 256, 99), noise(256, 256, 1)])
     routines = routines_for([graph], isa, monkeypatch, precision=precision)
     users = [routine for routine in routines if instruction in jit.assembly(routine)]
     assert bool(users) == (precision == "bfloat16")
