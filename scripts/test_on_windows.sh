@@ -62,6 +62,8 @@ windows_python() {
     export WINEPATH="Z:$root/python;Z:$root/python/Library/bin"
     export PYTHONPATH="Z:$PWD/src" PYTHONPYCACHEPREFIX="Z:$root/bytecode"
     export KMP_AFFINITY=disabled # or PyTorch's OpenMP asks about NUMA nodes, and Wine 8 cannot say
+    # Wine does not ask Linux for AMX, so PyTorch's libraries would crash on a CPU that has it.
+    export MKL_ENABLE_INSTRUCTIONS=AVX512 ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16
     unset PYTHONDONTWRITEBYTECODE STRIDEWISE_CACHE
     # This Python does not start if Wine hands it a file as a standard stream, so give it pipes.
     : | wine "$root/python/python.exe" "$@" 2>&1 | cat
