@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from stridewise.kernels.amx.box import TILE
-from stridewise.kernels.conv.multiply import FLOAT32, MULTIPLIES, Multiply
+from stridewise.kernels.conv.multiply import FLOAT32, MULTIPLIES, UINT8, Multiply
 from stridewise.lowering.convolution import choice
 
 
@@ -65,12 +65,13 @@ def multiplying_in(
 def on_amx(*texts: str, everywhere: bool = True) -> Iterator[None]:
     """`preferring`, among the AMX kernel's plans. A CPU without AMX emulates it.
 
-    Codes are then unsigned, on Arm too.
+    Every CPU with AMX has VNNI, which is emulated too. So codes are then unsigned, even on Arm.
     """
     is_native = Multiply.is_native
 
     def with_amx(self, target):
-        return self.step_words > 1 or (is_native(self, target) and self.input_dtype != "int8")
+        is_implied = self.step_words > 1 or self is UINT8
+        return is_implied or (is_native(self, target) and self.input_dtype != "int8")
 
     with (
         mock.patch.object(Multiply, "is_native", with_amx),
