@@ -92,6 +92,14 @@ def test_whole_images(text, order):
         check_block(text, order=order)
 
 
+@pytest.mark.parametrize(
+    ("text", "is_one_plane"), [("2x48x6x3x1 g48 k3 p1", False), ("1x24x9x1 g24 k3 p1", True)]
+)
+def test_rows_of_one_pixel(text, is_one_plane):
+    with expanding(is_one_plane=is_one_plane):
+        check_block(text)
+
+
 def test_means_have_the_same_bits_on_any_host():
     net, x = block(
         "1x70x8x12x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)

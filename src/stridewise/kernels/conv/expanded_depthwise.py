@@ -227,7 +227,8 @@ class _Expander:
     def fill(self, plane: Int, channel: Int) -> None:
         """Make one panel of a plane. Whole rows are one line of pixels, so that no tile is cut."""
         k, ring, shape, source = self.k, self.ring, self.layer.tile, self.source
-        rows = choose(ring.columns >= source.shape[4], maximum(ring.rows, 1), 1)
+        # A width of 1 has a stride of 0, which would not lead on into the next row.
+        rows = choose(ring.columns >= maximum(source.shape[4], 2), maximum(ring.rows, 1), 1)
         pixels, weights = rows * ring.columns, self.weights.at(channel // self.width)
         staged = (plane, ring.top, ring.left)
         corner = [extent.corner + at for extent, at in zip(ring.box, staged, strict=True)]
