@@ -77,7 +77,8 @@ def check_random_graph(seed, moves, count):
                     run(shared, x)
                 continue
             y, _ = run(shared, x)
-            assert_close(y, expected, 1e-3)
+            # The reference's norm of a constant is rounding noise, where the true result is 0.
+            assert_close(y, np.where(abs(expected) < 1e-15, 0, expected), 1e-3)
             assert y.tobytes() == run(executable_of(net, **options), x)[0].tobytes()
     return shared
 
