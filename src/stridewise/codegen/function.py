@@ -31,7 +31,7 @@ def typed(operand: Operand) -> str:
 class Function:
     """An LLVM function that is being written.
 
-    Every kernel has the form `void f(ptr arguments, ptr bases, i64 task, ptr scratch)`.
+    Every kernel is `void f(ptr arguments, ptr bases, i64 task, ptr scratch, i64 follows)`.
     LLVM's time grows with the text, so within a block nothing is worked out twice, and a variable
     is loaded and stored at most once.
     """

@@ -21,6 +21,13 @@ def share_of(k: Emitter, split: Split) -> tuple[Int, Int, Int]:
     return part, part * length, minimum(total, (part + 1) * length)
 
 
+def part_number(k: Emitter, splits: Splits, outer: Int = 0) -> Int:
+    """This task's number among the parts of some splits, which lie within an `outer` part."""
+    for split in splits:
+        outer = outer * ceil_div(split[2], split[1]) + share_of(k, split)[0]
+    return outer
+
+
 def task_spans(k: Emitter, shape: Sequence[Int], splits: Splits) -> list[Span]:
     """This task's share of each axis of a shape. An axis of one element needs no loop."""
     shares = (share_of(k, split) for split in splits)

@@ -20,13 +20,13 @@ from stridewise.codegen.amx import ROW_BYTES, SIDE
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.amx.box import TILE, Box, Run
 from stridewise.kernels.amx.staging import Layout, StagedInput
-from stridewise.kernels.common.loops import Span
+from stridewise.kernels.common.loops import Span, steps_within
 from stridewise.kernels.common.sink import Sink, SinkArguments, Writer
 from stridewise.kernels.common.source import SourceArguments, readers
 from stridewise.kernels.conv.prefetch import UNROLL, WeightPrefetcher
 from stridewise.kernels.conv.register_tile import lane_counts
 from stridewise.kernels.conv.zero_points import ZeroTerms, starting_sums
-from stridewise.kernels.tasks import Splits, share_of, task_spans
+from stridewise.kernels.tasks import Splits, part_number, share_of, task_spans
 
 STEP_BYTES = TILE * ROW_BYTES
 """The weights of a panel that one step multiplies."""
@@ -69,11 +69,8 @@ class AmxConv(Kernel):
             share_of(k, splits[n]) for n in (0, 4, 5)
         )
         box = Box(k, task_spans(k, output.output.shape[2:], cuts), self.layout.axes[2].halo)
-        part: Int = 0
-        for span, (_, length, total) in zip(box.spans, cuts, strict=True):
-            part = part * ceil_div(total, length) + span.number
         task = _Task(k, self, source, output, weights, zero_terms, pads, box, sample, group)
-        output.begin(sample, part, task.channel(first), task.channel(stop))
+        output.begin(sample, part_number(k, cuts), task.channel(first), task.channel(stop))
         task.run(Span(first, stop))
 
 
@@ -152,13 +149,11 @@ class _Task:
         """The steps whose planes are not all padding. With a zero point, those count too."""
         if self.zero_terms is not None or self.staged is None:
             return 0, self.layout.steps
-        taps, stride, dilation = self.layout.axes[0]
-        z = (self.box.spans[0].start + plane) * stride - self.pads[0]
-        first, stop = (
-            minimum(ceil_div(maximum(edge - z, 0), dilation), taps) * (self.layout.steps // taps)
-            for edge in (0, self.input.shape[2])
-        )
-        return first, stop
+        deep = self.layout.axes[0]
+        z = deep.input_of(self.box.spans[0].start + plane, 0, self.pads[0])
+        live = steps_within(z, deep.dilation, deep.taps, self.input.shape[2])
+        per_tap = self.layout.steps // deep.taps
+        return live.start * per_tap, live.stop * per_tap
 
     def _inputs(self, plane: Int, row: Int, step: Int) -> tuple[Pointer, Int]:
         """Where the inputs of a tile's first row are for this step, and the bytes to the next's."""

@@ -19,14 +19,12 @@ from stridewise.codegen import (
     choose,
     dot,
     is_constant,
-    maximum,
-    minimum,
     unravel,
     within,
 )
 from stridewise.codegen.amx import ROW_BYTES
 from stridewise.kernels.amx.box import TILE
-from stridewise.kernels.common.loops import Span, nest, vectors
+from stridewise.kernels.common.loops import Span, nest, steps_within, vectors
 from stridewise.kernels.common.source import InputPiece, Reader
 from stridewise.kernels.conv.multiply import Multiply
 from stridewise.kernels.conv.zero_points import zero_point
@@ -180,9 +178,7 @@ class StagedInput:
             phases, step, pitch, count = 1, 1, layout.pixel_bytes, count * phases
         with k.range(phases) as phase:
             first = axis.input_of(self.box[2].start, phase, pad)
-            start, stop = (
-                minimum(ceil_div(maximum(x - first, 0), step), count) for x in (0, width)
-            )
+            start, stop, _ = steps_within(first, step, count, width)
             target = line + phase * layout.pixel_bytes
             for padding in ((0, start), (stop, count)):
                 with k.range(*padding) as number:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from stridewise.codegen import Emitter, Int, is_constant, minimum
+from stridewise.base.rounding import ceil_div
+from stridewise.codegen import Emitter, Int, is_constant, maximum, minimum
 
 
 class Span(NamedTuple):
@@ -31,6 +32,12 @@ def vectors(k: Emitter, span: Span, lanes: int) -> Iterator[tuple[Int, Int]]:
     if not is_constant(rest, 0):
         with k.when(rest > 0):
             yield whole, rest
+
+
+def steps_within(first: Int, step: Int, count: Int, size: Int) -> Span:
+    """Of `count` places, `step` apart from the `first`, those that lie from 0 to before `size`."""
+    start, stop = (minimum(ceil_div(maximum(end - first, 0), step), count) for end in (0, size))
+    return Span(start, stop)
 
 
 def whole_or_part(k: Emitter, remaining: Int, lanes: int) -> Iterator[Int]:

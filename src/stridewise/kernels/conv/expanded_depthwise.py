@@ -31,7 +31,7 @@ from stridewise.kernels.conv.depthwise import Axis, Count, slide
 from stridewise.kernels.conv.prefetch import Prefetcher, WeightPrefetcher, row_prefetcher
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape, lane_counts
 from stridewise.kernels.conv.zero_points import ZeroTerms, starting_sums
-from stridewise.kernels.tasks import Splits, share_of
+from stridewise.kernels.tasks import Splits, part_number, share_of
 
 
 class Expansion(NamedTuple):
@@ -104,10 +104,7 @@ class ExpandedDepthwise(Kernel):
         expander.look_ahead(panels[0], panels[1], staged.value, depth.staged(box[0].outputs))
         convolver = _Convolver(k, self, ring, depthwise, output, sample)
         with k.range(*planes) as d:
-            part = d
-            for (number, _, _), (_, length, total) in zip(shares, splits[1:3], strict=True):
-                part = part * ceil_div(total, length) + number
-            output.begin(sample, part, first, stop)
+            output.begin(sample, part_number(k, splits[1:3], d), first, stop)
             with k.range(first, stop, width) as panel:
                 with k.range(staged.value, depth.staged(d + 1)) as plane:
                     with k.when(ring.has(plane)):
