@@ -50,6 +50,7 @@ class MachineCosts:
     scale_exposed: float = 1.5  # times as long in the direct kernel, where nothing hides its waits
     scale_row: float = 4
     scale_sum: float = 1  # to scale a sum back
+    split_vector: float = 6  # to copy codes, and split the pairs that could saturate
 
     # Convolutions.
     gathered_tap: float = 5  # for one pixel

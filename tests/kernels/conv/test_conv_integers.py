@@ -12,7 +12,14 @@ from conv_cases import WINOGRAD_TOLERANCE, in_torch, operator, weight_shape
 from harness import assert_close, build, kernels_of, laid_out, run_graph
 from stridewise.codegen import host_targets
 from stridewise.graph import Dequantize, MatMul, Quantize
-from stridewise.kernels.conv.multiply import INT8, INT16, UINT8, UINT8_THEN_ADD, Multiply
+from stridewise.kernels.conv.multiply import (
+    INT8,
+    INT16,
+    UINT8,
+    UINT8_SPLIT,
+    UINT8_THEN_ADD,
+    Multiply,
+)
 from workloads.notation import Layer
 from workloads.plans import NoSuchPlan, preferring
 
@@ -76,7 +83,8 @@ def test_nothing_saturates(integer_target, weight):
     program = check_sums("1x2048x5 o9 k3 p1", x, weights, target=integer_target, winograd=False)
     isa = integer_target.isa
     if isa.architecture == "x86_64" or "dotprod" in isa.extras:
-        assert ("int8" if isa.has_vnni or "dotprod" in isa.extras else "int16") in details(program)
+        has_bytes = isa.has_vnni or "dotprod" in isa.extras
+        assert "int8" in details(program) or (not has_bytes and "int16" in details(program))
 
 
 @pytest.mark.parametrize("weight", [-64, 64])
@@ -92,6 +100,37 @@ def test_one_larger_weight_rules_that_out(weight):
     weights[-1, -1, -1] = weight
     with pytest.raises(NoSuchPlan), only(UINT8_THEN_ADD), preferring(multiply=UINT8_THEN_ADD):
         check_sums("1x16x5 o9 k3 p1", weight=weights)
+
+
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_every_pair_of_codes_is_split_if_it_could_saturate(target, weight):
+    """Each pixel has one pair among zeros, and the pairs take turns through the channels."""
+    pixels = np.arange(256 * 256)
+    x = np.zeros((1, 22, 2, pixels.size), np.uint8)
+    x[0, pixels % 22, :, pixels] = np.stack(np.divmod(pixels, 256), axis=1)
+    x, weights = x.reshape(1, 44, -1), np.full((9, 44, 1), weight, np.int8)
+    with only(UINT8_SPLIT), preferring("split"):
+        check_sums(f"1x44x{pixels.size} o9 k1", x, weights, target=target)
+
+
+@pytest.mark.parametrize(
+    ("layer", "zero", "plan"),
+    [
+        ("2x70x7x7 o40 k1", 0, "split"),
+        ("1x64x3x4x5 o19 k3 p1", 0, "split indirect"),
+        ("3x7x40 o33 k5 s3 p4 d2", 32, "split indirect"),
+        ("1x36x9x9 o24 g3 k3 s2 p1", 7, "split indirect"),
+        ("1x20000x1 o9 k1", 0, "split"),
+    ],
+)
+def test_split_codes_serve_any_weights_without_vnni(layer, zero, plan):
+    with only(UINT8_SPLIT), preferring(plan):
+        check_sums(layer, zero=zero)
+
+
+def test_codes_that_are_mostly_large_are_not_split():
+    with pytest.raises(NoSuchPlan), only(UINT8_SPLIT), preferring("split"):
+        check_sums("1x16x5 o9 k1", zero=128)
 
 
 def test_sums_that_could_pass_int32_are_left_to_float32():
@@ -219,11 +258,11 @@ def test_random_layers(seed):
         options["x"] = extremes(dtype, *layer.shape)
     if rng.random() < 0.2:
         options |= {"weight": extremes("uint8", *weight_shape(layer)), "weight_zero": 100}
-    multiply = rng.choice((None, UINT8, UINT8, UINT8_THEN_ADD, INT8, INT16))
+    multiply = rng.choice((None, UINT8, UINT8, UINT8_THEN_ADD, UINT8_SPLIT, INT8, INT16))
     if multiply is UINT8_THEN_ADD and "weight" not in options:
         options["weight"] = extremes("int8", *weight_shape(layer)) // 2
     plans = ("indirect", "interleave", "planar", "first layer", "pixels", "fused", "staged")
-    plan = rng.choice(("", *plans))
+    plan = "split" if multiply is UINT8_SPLIT else rng.choice(("", *plans))
     with only(multiply) if multiply else nullcontext():
         try:
             with preferring(plan):

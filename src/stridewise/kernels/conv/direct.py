@@ -24,9 +24,8 @@ from stridewise.kernels.conv.operand_loaders import (
     next_position,
 )
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape, lane_counts
+from stridewise.kernels.conv.rewriting import RewritingLoader, new_tile, rewritten_words
 from stridewise.kernels.conv.zero_points import ZeroTerms, starting_sums
-from stridewise.kernels.scaled.loader import ScaledLoader, scaled_words
-from stridewise.kernels.scaled.tile import new_tile
 from stridewise.kernels.tasks import Splits, share_of
 
 
@@ -77,9 +76,10 @@ class Direct(Kernel):
             loader = (IndirectLoader if is_indirect else GatheredLoader)(*inputs).over(grid, window)
         else:
             loader = (CopiedLoader if self.loading is Loading.COPIED else InPlaceLoader)(*inputs)
-        if balance is not None:
-            room = k.scratch + (self.staged_words(k.lanes) - scaled_words(self.tile, self.block))
-            loader = ScaledLoader(loader, self.tile, balance.at(sample, group), room)
+        if self.tile.multiply.rewrites_rows:
+            room = k.scratch + self._loaded_words(k.lanes)
+            operands = () if balance is None else (balance.at(sample, group),)
+            loader = RewritingLoader(loader, self.tile, room, *operands)
         output = Sink(k, self.epilogue, sink)
         task = _Task(k, self, loader, output, weights, zero_terms, sample, group, panels)
         task.sink.begin(sample, part, task.channel(panels[0]), task.channel(panels[1]))
@@ -87,10 +87,12 @@ class Direct(Kernel):
             task.run_block(start, minimum(self.block.pixels, stop - start))
 
     def staged_words(self, lanes: int) -> int:
+        return self._loaded_words(lanes) + rewritten_words(self.tile, self.block)
+
+    def _loaded_words(self, lanes: int) -> int:
         if self.loading is Loading.INDIRECT:
             return self.block.indirect_words(self.tile.rows)
-        copied = 0 if self.loading is Loading.IN_PLACE else self.block.staged_words(lanes)
-        return copied + scaled_words(self.tile, self.block)
+        return 0 if self.loading is Loading.IN_PLACE else self.block.staged_words(lanes)
 
 
 @dataclass

@@ -66,6 +66,8 @@ class Multiply:
     """The largest magnitude of a whole weight that it multiplies exactly."""
     limits: Limits = UNSCALED
     """Its range, if operands must be scaled to fit."""
+    is_split: bool = False
+    """Whether large pairs of codes must be split, so that nothing saturates."""
     step_words: int = 1
     """The words of each row that one instruction takes. Weights are padded to a multiple."""
 
@@ -88,6 +90,10 @@ class Multiply:
     @property
     def is_scaled(self) -> bool:
         return self.limits is not UNSCALED
+
+    @property
+    def rewrites_rows(self) -> bool:
+        return self.is_scaled or self.is_split
 
     @property
     def rounds(self) -> bool:
@@ -163,6 +169,8 @@ UINT8_THEN_ADD = replace(
     UINT8, cost=2, temporaries=2, emit=integers.dot_uint8_by_int7, largest_weight=64,
     runs_on=INT16_THEN_ADD.runs_on,
 )  # fmt: skip
+# The cost allows for one step in twenty that is taken twice.
+UINT8_SPLIT = replace(UINT8_THEN_ADD, cost=2.1, largest_weight=128, is_split=True)
 PAIRS = replace(
     INT16, winograd_products=6,
     narrow=lambda values: values.reinterpret("uint32").convert("uint16"),

@@ -9,11 +9,6 @@ from stridewise.kernels.conv.register_tile import RegisterTile, TileShape
 from stridewise.kernels.scaled.rows import STEP_WORDS
 
 
-def new_tile(k: Emitter, shape: TileShape, counts: Sequence[int]) -> RegisterTile:
-    """The kind of register tile that the shape's instruction needs."""
-    return (ScaledTile if shape.multiply.is_scaled else RegisterTile)(k, shape, counts)
-
-
 class ScaledTile(RegisterTile):
     """Multiplies `ScaledRows` by weights from `ScaledPack`, and scales each sum back."""
 

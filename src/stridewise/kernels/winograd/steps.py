@@ -20,9 +20,9 @@ from stridewise.kernels.common.source import InputPiece, SourceArguments, reader
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
 from stridewise.kernels.conv.prefetch import Prefetcher, SpanPrefetcher, WeightPrefetcher
 from stridewise.kernels.conv.register_tile import TileShape, lane_counts
+from stridewise.kernels.conv.rewriting import new_tile
 from stridewise.kernels.machine import COSTS
 from stridewise.kernels.scaled.rows import ScaledRows
-from stridewise.kernels.scaled.tile import new_tile
 from stridewise.kernels.winograd import integers
 from stridewise.kernels.winograd.faces import FaceReader, Load, store_across
 from stridewise.kernels.winograd.transforms import (

@@ -12,7 +12,7 @@ from stridewise.graph import FREE
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.source import InputPiece
 from stridewise.kernels.conv.direct import Direct
-from stridewise.kernels.conv.multiply import FLOAT32, Multiply
+from stridewise.kernels.conv.multiply import FLOAT32, UINT8_SPLIT, Multiply
 from stridewise.kernels.conv.operand_loaders import Block, Loading
 from stridewise.kernels.conv.prefetch import ROUNDS_PER_LINE, UNROLL
 from stridewise.kernels.conv.register_tile import TileShape
@@ -98,12 +98,19 @@ def _multiplies(geometry: Geometry, options: PlanOptions) -> list[Multiply]:
     if geometry.integers is None:
         return geometry.multiplies(options)
     exact = integer_multiplies(geometry, options.target)
-    # A pixel's last word may reach past its channels, where the weights are 0.
-    for each in exact:
-        is_readable = geometry.may_overread or geometry.channels % each.products == 0
-        if is_readable and _reads_as_stored(geometry, each):
-            return [each]
-    return [*(each for each in exact if not _reads_as_stored(geometry, each)), FLOAT32]
+
+    def is_readable(multiply: Multiply) -> bool:
+        # A pixel's last word may reach past its channels, where the weights are 0.
+        is_inside = geometry.may_overread or geometry.channels % multiply.products == 0
+        return is_inside and _reads_as_stored(geometry, multiply)
+
+    if best := next(filter(is_readable, exact), None):
+        return [best]
+    others = [*(each for each in exact if not _reads_as_stored(geometry, each)), FLOAT32]
+    is_splittable = geometry.integers.is_rectified and geometry.integers.fit(UINT8_SPLIT)
+    if is_splittable and UINT8_SPLIT.is_native(options.target) and is_readable(UINT8_SPLIT):
+        return [UINT8_SPLIT, *others]
+    return others
 
 
 def _reads_as_stored(geometry: Geometry, multiply: Multiply) -> bool:
@@ -160,7 +167,7 @@ def _depth_block(geometry: Geometry, target: Target, tile: TileShape) -> tuple[i
     """Taps and channels whose weights, for one panel, fill an eighth of L2 at most."""
     row_bytes = tile.columns * target.lanes * ITEM_BYTES[tile.multiply.weight_dtype]
     most = target.l2_bytes // 8 // row_bytes
-    if geometry.channels > most and not tile.multiply.is_scaled:
+    if geometry.channels > most and not tile.multiply.rewrites_rows:
         return 1, even_share(geometry.channels, most, 16)
     return even_share(geometry.taps, most // round_up(geometry.channels, 16)), geometry.channels
 
@@ -182,22 +189,22 @@ def _plans(
         arithmetic += copies * rows * panels * geometry.taps * COSTS.indirect_row
     steps = copies * ceil_div(rows, tile.rows) * panels * tile.multiply.words(depth) * live
     staging = copies * rows * geometry.taps * _staging_cycles(geometry, target, loading)
-    scaling = tiles.scaling_cycles(target, tile.multiply, geometry.channels)
-    staging += copies * rows * geometry.taps * live * scaling * COSTS.scale_exposed
+    rewriting = tiles.rewriting_cycles(target, tile.multiply, geometry.channels)
+    staging += copies * rows * geometry.taps * live * rewriting
     input_bytes = geometry.samples * math.prod(geometry.inputs) * geometry.channels
     input_bytes *= 1 if geometry.integers else 4
     weight_bytes = vectors * lanes * depth * item
     row_bytes = taps * round_up(channels, lanes) * ITEM_BYTES[tile.multiply.staged.input_dtype]
     most_rows = max(target.l2_bytes // 4 // row_bytes, tile.rows)
-    if loading is Loading.INDIRECT:  # Neighbouring pixels share their taps.
+    if loading is Loading.INDIRECT and not tile.multiply.is_split:  # Neighbours share taps.
         most_rows = max(target.l2_bytes // 4 // (3 * channels + 16 * taps), tile.rows)
     fused = _fused(geometry)
     kernel = "direct" if loading.has_window else "pointwise"
-    detail = f"{tile} {loading.value}"
+    detail = f"{tile}{' split' * tile.multiply.is_split} {loading.value}"
     prefetches_weights = rows > STREAMING_ROWS
     is_one_matrix = not loading.has_window and len(geometry.pieces) == 1
     prefetches_rows = prefetches_weights and is_one_matrix
-    is_copied = loading in (Loading.COPIED, Loading.GATHERED)
+    is_copied = loading in (Loading.COPIED, Loading.GATHERED) or tile.multiply.is_split
     stays_long = geometry.pixels >= LONG_STAY_ROWS * COSTS.cores
     all_weights, moved = weight_bytes * geometry.groups, input_bytes * geometry.groups
     for task_panels in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:

@@ -34,6 +34,8 @@ from stridewise.runtime.program import ARENA_BASE
 
 CACHE_WAY_BYTES = 4096
 """The distance at which rows share one set of L1, so that copying beats reading in place."""
+LOW_ZERO = 32
+"""The highest zero point of an input that has few negative values."""
 LEAST_FREE_DEPTH = 32
 """The fewest channels in a block, if their number is free. A block takes whole vectors."""
 
@@ -54,6 +56,8 @@ class Integers(NamedTuple):
     """No weight, less its zero point, has a larger magnitude."""
     spare_bits: int
     """How many times the largest possible sum could be doubled, and still fit."""
+    is_rectified: bool
+    """Whether the zero point is near the least code, as after a ReLU. Most codes are then small."""
 
     def fit(self, multiply: Multiply) -> bool:
         """Whether the instruction holds the operands exactly."""
@@ -280,7 +284,11 @@ class Problem:
         has_one_zero = all(each.strides[:2] == (0, 0) for each in zero)
         if not has_one_zero or (spare := spare_bits(weights)) < 0:
             return None
-        return Integers(x.dtype, weight_bound(weights), spare)
+        is_rectified = x.dtype == "uint8" and all(
+            each.buffer.data is not None and each.strided((1,), (0,)).contents()[0] <= LOW_ZERO
+            for each in zero
+        )
+        return Integers(x.dtype, weight_bound(weights), spare, is_rectified)
 
 
 def _short_step(view: View) -> int:

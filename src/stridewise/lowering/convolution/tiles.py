@@ -45,6 +45,13 @@ def tile_shapes(
     ]
 
 
+def rewriting_cycles(target: Target, multiply: Multiply, channels: int) -> float:
+    """The time that the direct kernel takes to scale or split one row of inputs, if it must."""
+    if multiply.is_split:
+        return ceil_div(multiply.words(channels), target.lanes) * COSTS.split_vector
+    return scaling_cycles(target, multiply, channels) * COSTS.scale_exposed
+
+
 def scaling_cycles(target: Target, multiply: Multiply, channels: int) -> float:
     """The time to scale one row of inputs for an instruction, if it needs that."""
     words = multiply.words(channels)

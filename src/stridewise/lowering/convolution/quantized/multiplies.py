@@ -28,8 +28,7 @@ def exact_multiplies(
     """The instructions with which these exact Winograd schemes can run a quantised layer."""
     if geometry.integers is None or (geometry.groups > 1 and geometry.channels % 2):
         return []
-    _, weight_bound, spare_bits = geometry.integers
-    if not fits(schemes, weight_bound, spare_bits):
+    if not fits(schemes, geometry.integers.weight_bound, geometry.integers.spare_bits):
         return []
     return [each for each in integer_multiplies(geometry, target) if not each.takes_codes]
 
