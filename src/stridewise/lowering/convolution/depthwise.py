@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from stridewise.base.rounding import ceil_div
+from stridewise.base.rounding import ceil_div, round_up
 from stridewise.base.tracing import larger, smaller
 from stridewise.codegen import Target
 from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED
@@ -19,6 +19,8 @@ from stridewise.lowering.costs import even_share
 from stridewise.lowering.launch import Launch, PlannedCall
 
 LONGEST_RUN, LONGEST_RUN_IN_PLACE = 14, 7
+SHORTEST_RUN = 7
+"""Fewer sums would wait for each other's multiply-adds."""
 LONGEST_LINE = 112
 MOST_REREADS, MOST_DILATED_REREADS = 5, 8
 """How often an input pixel may be loaded before staging it is worth the cost."""
@@ -111,7 +113,7 @@ def depthwise(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decl
     room = target.registers - min(width.taps, MOST_TAPS_IN_REGISTERS) - 2 - (widest > 1)
     room -= 2 * multiply.takes_codes  # for the zero point and its products
     room -= multiply.temporaries
-    run = even_share(sizes[2], min(LONGEST_RUN, room))
+    run = best_run(sizes[2], min(LONGEST_RUN, room))
     fused = (geometry.pieces[0].prologue, geometry.epilogue)
     spec = Depthwise(
         *fused, geometry.groups, geometry.channels, geometry.out_channels, axes, run, (1, run)
@@ -120,7 +122,7 @@ def depthwise(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decl
     if 4 * target.lanes * spec.ring_vectors > COSTS.l3_bytes:
         return Declined("its window would not fit in the cache")
     if _reads_in_place(spec):
-        run = even_share(
+        run = best_run(
             sizes[2], min(LONGEST_RUN if width.step == 1 else LONGEST_RUN_IN_PLACE, room)
         )
         interleaved = width.phases if geometry.groups <= MOST_INTERLEAVED_GROUPS else 1
@@ -141,6 +143,12 @@ def depthwise(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decl
     detail = f"{spec.run} pixels{'' if spec.plane else ' in place'}"
     detail += f" {multiply.input_dtype}" * multiply.takes_codes
     return [DepthwisePlan(cycles, kernel, detail, spec, plane, multiply=multiply)]
+
+
+def best_run(width: int, longest: int) -> int:
+    """The run of pixels that overhangs a row least, among those that are nearly the longest."""
+    runs = {even_share(width, most) for most in range(min(longest, SHORTEST_RUN), longest + 1)}
+    return min(runs, key=lambda run: (round_up(width, run), -run))
 
 
 def _reads_in_place(spec: Depthwise) -> bool:

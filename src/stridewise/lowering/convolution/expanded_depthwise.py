@@ -19,7 +19,7 @@ from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context
 from stridewise.lowering.convolution import packing, tiles
-from stridewise.lowering.convolution.depthwise import LONGEST_RUN
+from stridewise.lowering.convolution.depthwise import LONGEST_RUN, best_run
 from stridewise.lowering.convolution.problem import Geometry, Problem
 from stridewise.lowering.convolution.quantized.multiplies import zero_terms
 from stridewise.lowering.costs import even_share
@@ -159,7 +159,7 @@ class _Estimate:
         self.outputs = [depthwise.outputs[axis] for axis in order]
         self.vectors = ceil_div(depthwise.groups, target.lanes)
         room = min(LONGEST_RUN, target.registers - self.axes[2].taps - 2)
-        run = even_share(self.outputs[2], room)
+        run = best_run(self.outputs[2], room)
         self.block = (even_share(self.outputs[1], room // run), run)
         self.pixel_bytes = 4 * multiply.words(pointwise.channels)
         self.weight_bytes = self.vectors * target.lanes * self.pixel_bytes
