@@ -11,7 +11,7 @@ from enum import IntEnum
 from stridewise.codegen import Emitter, Int, Pointer, Tensor, Vector, is_constant, minimum
 from stridewise.kernels.common.loops import Span, vectors
 
-SHORTEST_RUN, LONGEST_RUN = 7, 16
+SHORTEST_RUN, LONGEST_RUN = 6, 16
 """The pixels from which a run in float32 repays its merging, and up to which it cannot drift."""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from stridewise.base.dtypes import BYTES
+from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import ceil_div
 from stridewise.codegen import CACHE_LINE, Bool, Emitter, Int, Kernel, Pointer, Tensor
 from stridewise.codegen.scalars import choose, is_constant, maximum, minimum, unravel
@@ -21,7 +21,6 @@ from stridewise.kernels.conv.operand_loaders import (
     InPlaceLoader,
     Loading,
     WindowArguments,
-    next_position,
 )
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape, lane_counts
 from stridewise.kernels.conv.rewriting import RewritingLoader, new_tile, rewritten_words
@@ -159,7 +158,7 @@ class _Task:
         first_output = (self.sample, self.group, panel * self.width)
         starts = starting_sums(k, self.zero_terms, first_output, len(counts))
         with k.range(0, pixels, shape.rows) as row:
-            tile = new_tile(k, shape, counts)
+            tile, first = new_tile(k, shape, counts), self._position(start + row)
             tile.start_from(starts)
             carried = k.scratch + self.kernel.staged_words(k.lanes)
             carried += ((panel - self.panels[0]) * block.pixels + row) * self.width
@@ -167,7 +166,7 @@ class _Task:
                 with k.when(tap + c > 0):
                     tile.load(carried, self.width)
             with k.when(is_last):
-                self._prefetch_output(start + row, panel, counts)
+                self._prefetch_output(first, panel, counts)
             with k.range(taps) as t, self.loader.rows(row, t) as left:
                 right = weights + t * (per_tap * self.width)
                 ahead = weights_ahead + self._rows_ahead(start + row, panel, c, depth, is_last)
@@ -176,7 +175,7 @@ class _Task:
                 )
             for finished in k.either(is_last):
                 if finished:
-                    self._write(tile, start + row, pixels - row, panel)
+                    self._write(tile, start + row, first, pixels - row, panel)
                 else:
                     tile.store(carried, self.width)
 
@@ -216,29 +215,28 @@ class _Task:
     def _is_flat(self) -> bool:
         return all(is_constant(size, 1) for size in self.sink.output.shape[2:4])
 
-    def _positions(self, pixel: Int) -> list[Position]:
-        """The pixels of a tile's rows. A flat output has all its pixels along the width."""
+    def _position(self, pixel: Int) -> Position:
+        """Where a pixel lies. A flat output has all its pixels along the width."""
         if self._is_flat():
-            return [(self.sample, 0, 0, pixel + row) for row in range(self.tile.rows)]
-        sizes = (1, *self.sink.output.shape[2:])
-        places = [unravel(pixel, sizes)]
-        while len(places) < self.tile.rows:
-            places.append(next_position(places[-1], sizes))
-        return [(self.sample + n, d, h, w) for n, d, h, w in places]
+            return self.sample, 0, 0, pixel
+        later, d, h, w = unravel(pixel, (1, *self.sink.output.shape[2:]))
+        return self.sample + later, d, h, w
 
-    def _prefetch_output(self, pixel: Int, panel: Int, counts: list[int]) -> None:
-        lanes, is_bytes = self.k.lanes, self.sink.output.dtype in BYTES
-        for position in self._positions(pixel):
-            for first in range(0, len(counts) * lanes, CACHE_LINE if is_bytes else lanes):
-                self.sink.prefetch(position, self.channel(panel) + first)
+    def _prefetch_output(self, first: Position, panel: Int, counts: list[int]) -> None:
+        """Prefetch a tile's outputs, as if they never passed the end of a line of pixels."""
+        lanes, per_line = self.k.lanes, CACHE_LINE // ITEM_BYTES[self.sink.output.dtype]
+        for row in range(self.tile.rows):
+            for lane in range(0, len(counts) * lanes, max(per_line, lanes)):
+                self.sink.prefetch((*first[:3], first[3] + row), self.channel(panel) + lane)
 
-    def _write(self, tile: RegisterTile, pixel: Int, valid: Int, panel: Int) -> None:
-        positions = self._positions(pixel)
+    def _write(
+        self, tile: RegisterTile, pixel: Int, first: Position, valid: Int, panel: Int
+    ) -> None:
+        fits = self._is_flat() or first[3] + self.tile.rows <= self.sink.output.shape[4]
         with self.sink.channels(self.channel(panel), tile.counts) as writer:
-            if self._is_flat():
-                writer.put_run(positions[0], tile.results, valid)
-                return
-            with self.k.section() as leave:
-                for row, (position, sums) in enumerate(zip(positions, tile.results, strict=True)):
-                    leave(row > 0 and valid <= row)
-                    writer.put(position, sums)
+            for is_one_line in self.k.either(fits):
+                if is_one_line:
+                    writer.put_run(first, tile.results, valid)
+                else:
+                    for row, sums in tile.each_row(valid):
+                        writer.put(self._position(pixel + row), sums)

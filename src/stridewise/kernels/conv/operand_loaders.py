@@ -62,12 +62,12 @@ class Block(NamedTuple):
         return self.padding_words + round_up(2 * addresses, CACHE_LINE // 4)
 
 
-def next_position(position: tuple[Int, ...], sizes: tuple[Int, ...]) -> tuple[Int, ...]:
+def _next_position(position: tuple[Int, ...], sizes: tuple[Int, ...]) -> tuple[Int, ...]:
     """One step through a grid whose last axis runs fastest."""
     if len(position) == 1:
         return (position[0] + 1,)
     wraps = position[-1] + 1 >= sizes[-1]
-    carried = next_position(position[:-1], sizes[:-1])
+    carried = _next_position(position[:-1], sizes[:-1])
     outer = (choose(wraps, new, old) for new, old in zip(carried, position, strict=False))
     return (*outer, choose(wraps, 0, position[-1] + 1))
 
@@ -81,7 +81,7 @@ class _Cursor:
 
     def take(self) -> tuple[Int, ...]:
         position = tuple(each.value for each in self.places)
-        for variable, place in zip(self.places, next_position(position, self.sizes), strict=True):
+        for variable, place in zip(self.places, _next_position(position, self.sizes), strict=True):
             variable.value = self.k.index(place)
         return position
 

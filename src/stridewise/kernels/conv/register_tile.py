@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector
+from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector, minimum
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
 from stridewise.kernels.conv.prefetch import UNROLL, Prefetcher
 from stridewise.kernels.machine import COSTS
@@ -40,6 +40,16 @@ class RegisterTile:
     def results(self) -> list[list[Vector]]:
         """The sums in float32."""
         return [[total.convert("float32") for total in row] for row in self.sums]
+
+    def each_row(self, valid: Int) -> Iterator[tuple[Int, list[Vector]]]:
+        """A loop over the first `valid` rows of the results, for code that is too rare to unroll."""
+        k, width = self.k, self.panel_width
+        held, columns = k.stack(self.shape.rows * width), range(len(self.counts))
+        for row, results in enumerate(self.results):
+            for column, result in enumerate(results):
+                (held + row * width + column * k.lanes).store(result)
+        with k.range(minimum(valid, self.shape.rows)) as number:
+            yield number, [(held + number * width + n * k.lanes).load() for n in columns]
 
     def start_from(self, columns: Sequence[Vector]) -> None:
         """Give every row these sums, if there are any."""

@@ -167,7 +167,7 @@ class _Estimate:
     def plan(self) -> ExpandedPlan:
         target, steps = self.target, (1, *self.block)
         lengths = [
-            {even_share(size, size >> halvings, step) for halvings in range(most)}
+            {even_share(size, round_up(size, step) >> n, step) for n in range(most)}
             for size, step, most in zip(self.outputs, steps, HALVINGS, strict=True)
         ]
         cut = best = min(self._cuts(lengths, COSTS.cores), key=_cheapness)
