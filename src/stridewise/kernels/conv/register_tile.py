@@ -42,7 +42,7 @@ class RegisterTile:
         return [[total.convert("float32") for total in row] for row in self.sums]
 
     def each_row(self, valid: Int) -> Iterator[tuple[Int, list[Vector]]]:
-        """A loop over the first `valid` rows of the results, for code that is too rare to unroll."""
+        """A loop over the first `valid` rows of the results, for code too rare to unroll."""
         k, width = self.k, self.panel_width
         held, columns = k.stack(self.shape.rows * width), range(len(self.counts))
         for row, results in enumerate(self.results):

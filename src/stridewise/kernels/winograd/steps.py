@@ -199,7 +199,8 @@ class InputTransform:
                                 load = _times(load, factors.load(count))
                             run = _Run(tensor.at(*place), corner[2], length, leap)
                             self._read(faces, load, run, tile, box)
-                            self._spread(k, box, tile, slots, reader.first_channel + channel, count)
+                    for count in k.piece(start, channels, group):
+                        self._spread(k, boxes, tile, slots, reader.first_channel + start, count)
 
     def _corner(
         self, tile: Int, grid: tuple[Int, ...], pads: tuple[Int, ...]
@@ -230,23 +231,32 @@ class InputTransform:
             faces.transform(load, run.start, x, ahead, self._face(k, box, number))
 
     def _spread(
-        self, k: Emitter, box: Pointer, tile: Int, slots: Slots, channel: Int, count: int
+        self, k: Emitter, boxes: Pointer, tile: Int, slots: Slots, channel: Int, channels: int
     ) -> None:
-        """Transform along the width, and write each point to its slot."""
-        scheme = self.tiling.schemes[2]
-        faces = [self._face(k, box, tile * self._advance + n) for n in range(scheme.points)]
+        """Transform a cache line's channels along the width, and write each point to its slot."""
+        scheme, per_vector = self.tiling.schemes[2], self.tiling.lane_channels * k.lanes
+        faces = [self._face(k, boxes, tile * self._advance + n) for n in range(scheme.points)]
         with k.range(self.tiling.points // scheme.points) as line:
-            values = [(face + line * k.lanes).load() for face in faces]
             row = slots.at(line * scheme.points, 0).cast(self.multiply.input_dtype) + channel
-            results = apply_matrix(matrices(scheme).inputs, values, scheme.input_dtype)
-            for n, result in enumerate(results):
-                place = row + n * slots.pitch * self.multiply.products
+            places = [row + n * slots.pitch * self.multiply.products for n in range(scheme.points)]
+            for vector, count in enumerate(lane_counts(channels, per_vector)):
+                first = (vector * self.tiling.points + line) * k.lanes
+                values = [(face + first).load() for face in faces]
+                results = apply_matrix(matrices(scheme).inputs, values, scheme.input_dtype)
+                for place, result in zip(places, results, strict=True):
+                    self._put(place + vector * per_vector, result, count)
+            # Stores that miss L1 wait for their lines one by one, but prefetches do not.
+            for place in places:
                 if slots.is_cold:
                     (place.cast("float32") + LINE).prefetch(level=2)
-                if scheme.is_exact:
-                    place.cast(result.dtype).store(result)
                 else:
-                    self.multiply.store_inputs(place, result, count)
+                    (place.cast("float32") + scheme.points * slots.pitch).prefetch(write=True)
+
+    def _put(self, place: Pointer, result: Vector, count: int) -> None:
+        if self.tiling.is_exact:
+            place.cast(result.dtype).store(result)
+        else:
+            self.multiply.store_inputs(place, result, count)
 
 
 def _times(load: Load, factors: Vector) -> Load:
@@ -431,7 +441,7 @@ class OutputTransform:
                     rows = [[self._sum(each)] for each in apply_matrix(self._matrix(2), values)]
                     z, y = (origin[axis] + cell[axis] * dilations[axis] for axis in range(2))
                     for n in range(len(rows)):
-                        sink.prefetch((sample, z, y, origin[2] + len(rows) + n), first)
+                        sink.prefetch((sample, z, y, origin[2] + len(rows) + n), first, level=2)
                     writer.put_run((sample, z, y, origin[2]), rows, valid[2], dilations[2])
 
     def _sum(self, result: Vector) -> Vector:
