@@ -4,6 +4,7 @@ A face is transformed along depth and height in registers. Neighbours in a row o
 they share some faces.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor, Vector
@@ -50,15 +51,20 @@ class FaceReader:
         # Masks, and not flags, which LLVM would turn into a branch round each load.
         self.masks = [k.first_lanes(choose(each, k.lanes, 0)) for each in self.inside[self.along]]
 
-    def transform(self, load: Load, start: Pointer, x: Int, ahead: Int, target: Pointer) -> None:
-        """Write the face `x` pixels from `start`, and prefetch the one so many elements `ahead`."""
+    def prefetch(self, start: Pointer) -> None:
+        """Ask for a cache line of each pixel of the face at `start`."""
+        for plane, row in itertools.product(*self.offsets):
+            (start + plane + row).prefetch(level=2)
+
+    def transform(self, load: Load, start: Pointer, x: Int, target: Pointer) -> None:
+        """Write the face that is `x` pixels from `start`."""
         k, schemes, across = self.k, self.schemes, self.across
         width, pitch = self.tensor.shape[4], self.tensor.strides[4]
         pitches = (schemes[1].points * k.lanes, k.lanes)
         for exists in k.either(within(x, width)):
             if exists:
                 lines = [
-                    self._line(load, start + x * pitch + offset, inside, ahead)
+                    self._line(load, start + x * pitch + offset, inside)
                     for offset, inside in zip(
                         self.offsets[across], self.inside[across], strict=True
                     )
@@ -70,14 +76,12 @@ class FaceReader:
                 with k.range(schemes[0].points * schemes[1].points) as point:
                     (target + point * k.lanes).store(k.splat(0))
 
-    def _line(self, load: Load, first: Pointer, inside: Bool, ahead: Int) -> list[Vector]:
+    def _line(self, load: Load, first: Pointer, inside: Bool) -> list[Vector]:
         k, offsets = self.k, self.offsets[self.along]
         results = [k.variable(k.splat(0)) for _ in offsets]
         with k.when(inside):
-            values = []
-            for offset, mask in zip(offsets, self.masks, strict=True):
-                values.append(mask.select(load(first + offset), 0))
-                (first + offset + ahead).prefetch()
+            places = zip(offsets, self.masks, strict=True)
+            values = [mask.select(load(first + offset), 0) for offset, mask in places]
             matrix = matrices(self.schemes[self.along]).inputs
             transformed = apply_matrix(matrix, values, self.dtype)
             for result, value in zip(results, transformed, strict=True):

@@ -136,6 +136,8 @@ class _Run(NamedTuple):
     tiles: Int
     leap: Int
     """The elements from its first input to that of the run that is read next."""
+    opens_line: Bool
+    """Whether it is the first vector of its cache lines, and so the one that prefetches."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,7 @@ class InputTransform:
                     with k.range(start, minimum(start + group, channels), per_vector) as channel:
                         box = boxes + (channel - start) // per_lane * self.tiling.points
                         place = (sample + later, band * channels + channel)
+                        opens_line = per_vector >= LINE or channel % LINE <= 0
                         for count in k.piece(channel, channels, per_vector):
                             if self.tiling.is_exact:
                                 load = integers.pair_loader(reader, count)
@@ -197,7 +200,7 @@ class InputTransform:
                             if balance is not None:
                                 factors = balance.at(band) + reader.first_channel + channel
                                 load = _times(load, factors.load(count))
-                            run = _Run(tensor.at(*place), corner[2], length, leap)
+                            run = _Run(tensor.at(*place), corner[2], length, leap, opens_line)
                             self._read(faces, load, run, tile, box)
                     for count in k.piece(start, channels, group):
                         self._spread(k, boxes, tile, slots, reader.first_channel + start, count)
@@ -226,9 +229,11 @@ class InputTransform:
         points, pitch = self.tiling.schemes[2].points, dilation * faces.tensor.strides[4]
         stop, end = tile * advance + points, (run.tiles - 1) * advance + points
         with k.range(choose(tile > 0, stop - advance, 0), stop) as number:
-            ahead = advance * pitch + choose(number + advance < end, 0, run.leap - end * pitch)
             x = run.corner + number * dilation
-            faces.transform(load, run.start, x, ahead, self._face(k, box, number))
+            with k.when(run.opens_line & within(x, faces.tensor.shape[4])):
+                ahead = advance * pitch + choose(number + advance < end, 0, run.leap - end * pitch)
+                faces.prefetch(run.start + (x * faces.tensor.strides[4] + ahead))
+            faces.transform(load, run.start, x, self._face(k, box, number))
 
     def _spread(
         self, k: Emitter, boxes: Pointer, tile: Int, slots: Slots, channel: Int, channels: int
