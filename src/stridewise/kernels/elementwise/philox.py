@@ -37,23 +37,23 @@ Words = Sequence[Vector]
 def philox(k: Emitter, counters: Sequence[Words], key: Words) -> list[list[Vector]]:
     """The block of four words for each counter of four, under a key of two.
 
-    Each round crosses the lanes of the first and third words, as `_high_halves` says. So the other
-    two, which are the low halves of the round before, are kept crossed against those.
+    A product's lanes come out crossed, and go to the other pair of words. So the first pair is kept
+    crossed throughout, and the second plain.
     """
     states = [
-        [k.variable(word) for word in (a, _crossed(b), c, _crossed(d))] for a, b, c, d in counters
+        [k.variable(word) for word in (_crossed(a), _crossed(b), c, d)] for a, b, c, d in counters
     ]
     keys = [k.variable(word) for word in key]
     for _ in _rounds(k):
         for state in states:
             a, b, c, d = (word.value for word in state)
-            state[0].value = _high_halves(c, MULTIPLIERS[1]) ^ (b ^ keys[0].value)
-            state[1].value = c * MULTIPLIERS[1]
-            state[2].value = _high_halves(a, MULTIPLIERS[0]) ^ (d ^ keys[1].value)
-            state[3].value = a * MULTIPLIERS[0]
+            high, state[1].value = _product(c, MULTIPLIERS[1])
+            state[0].value = high ^ (b ^ keys[0].value)
+            high, state[3].value = _product(a, MULTIPLIERS[0])
+            state[2].value = high ^ (d ^ keys[1].value)
         for word, step in zip(keys, KEY_STEPS, strict=True):
             word.value += step
-    return [[a.value, _crossed(b.value), c.value, _crossed(d.value)] for a, b, c, d in states]
+    return [[_crossed(a.value), _crossed(b.value), c.value, d.value] for a, b, c, d in states]
 
 
 def _rounds(k: Emitter) -> Iterator[None]:
@@ -63,12 +63,13 @@ def _rounds(k: Emitter) -> Iterator[None]:
         yield
 
 
-def _high_halves(words: Vector, multiplier: int) -> Vector:
-    """The upper 32 bits of each product, in `_crossed` order, which takes only one shuffle."""
+def _product(words: Vector, multiplier: int) -> tuple[Vector, Vector]:
+    """The upper and lower 32 bits of each product. In `_crossed` order, each takes one shuffle."""
     pairs, lanes = words.reinterpret("uint64"), words.lanes
     even, odd = ((each * multiplier).reinterpret("float32") for each in (pairs & WORD, pairs >> 32))
-    picks = [first + pick for first in range(0, lanes, 4) for pick in (1, 3, lanes + 1, lanes + 3)]
-    return even.shuffle(picks, odd).reinterpret("uint32")
+    lows = [first + pick for first in range(0, lanes, 4) for pick in (0, 2, lanes, lanes + 2)]
+    high, low = (even.shuffle([pick + half for pick in lows], odd) for half in (1, 0))
+    return high.reinterpret("uint32"), low.reinterpret("uint32")
 
 
 def _crossed(words: Vector) -> Vector:
