@@ -15,7 +15,8 @@ from stridewise.kernels.common.loops import Span
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape
 from stridewise.kernels.tasks import Splits, share_of
 from stridewise.kernels.winograd.boxes import box_pitches, lines_along, transform_in_place
-from stridewise.kernels.winograd.steps import InputTransform, Slots, slot_pitch
+from stridewise.kernels.winograd.inputs import InputTransform
+from stridewise.kernels.winograd.tiling import Slots, slot_pitch
 from stridewise.kernels.winograd.transforms import Matrix, Scheme, apply_matrix, matrices
 
 

@@ -8,16 +8,19 @@ from stridewise.kernels.common.loops import Span
 from stridewise.kernels.common.sink import Sink, SinkArguments
 from stridewise.kernels.common.source import SourceArguments
 from stridewise.kernels.tasks import Splits, share_of
-from stridewise.kernels.winograd import steps
+from stridewise.kernels.winograd.inputs import InputTransform
+from stridewise.kernels.winograd.outputs import OutputTransform
+from stridewise.kernels.winograd.products import Product
+from stridewise.kernels.winograd.tiling import Slots, row_pitch, slot_pitch
 
 
 @dataclass(frozen=True)
 class FusedWinograd(Kernel):
     """Winograd in one call. A task takes a few tiles through all three steps in its cache."""
 
-    inputs: steps.InputTransform
-    product: steps.Product
-    outputs: steps.OutputTransform
+    inputs: InputTransform
+    product: Product
+    outputs: OutputTransform
     tiles: int
 
     @property
@@ -29,7 +32,7 @@ class FusedWinograd(Kernel):
 
     @property
     def _tile_pitch(self) -> int:
-        return steps.slot_pitch(1, self._lead + self.inputs.tiling.points * self.inputs.row)
+        return slot_pitch(1, self._lead + self.inputs.tiling.points * self.inputs.row)
 
     @property
     def scratch_words(self) -> int:
@@ -51,8 +54,8 @@ class FusedWinograd(Kernel):
         output.begin(sample, part, band * self.outputs.channels, (band + 1) * self.outputs.channels)
         # A tile's points are neighbours, so that the transforms pass through memory in order.
         room = k.scratch + self.product.scratch_words(self.tiles)
-        before = steps.Slots(room + self._lead, self.inputs.row, self._tile_pitch)
-        after = steps.Slots(room, self.product.row, self._tile_pitch)
+        before = Slots(room + self._lead, self.inputs.row, self._tile_pitch)
+        after = Slots(room, self.product.row, self._tile_pitch)
 
         def place(tile: Int) -> tuple[Int, list[Int]]:
             later, origin = tiling.locate(first + tile, output.output.shape[2:])
@@ -69,16 +72,16 @@ class FusedWinograd(Kernel):
             self.outputs.emit(k, after.moved(0, tile), output, place(tile), band)
 
 
-def _slots(tensor: Tensor, band: Int, row: int) -> steps.Slots:
+def _slots(tensor: Tensor, band: Int, row: int) -> Slots:
     """One band's slots in the arena, where staged Winograd keeps them as [band, point, word]."""
-    return steps.Slots(tensor.at(band), tensor.strides[1], row, is_cold=True)
+    return Slots(tensor.at(band), tensor.strides[1], row, is_cold=True)
 
 
 @dataclass(frozen=True)
 class WinogradInputs(Kernel):
     """The first of three calls, for layers whose weights should stream through only once."""
 
-    transform: steps.InputTransform
+    transform: InputTransform
 
     def emit(
         self,
@@ -98,7 +101,7 @@ class WinogradInputs(Kernel):
 
 @dataclass(frozen=True)
 class WinogradProducts(Kernel):
-    product: steps.Product
+    product: Product
     input_row: int
 
     def emit(
@@ -120,7 +123,7 @@ class WinogradProducts(Kernel):
 
 @dataclass(frozen=True)
 class WinogradOutputs(Kernel):
-    transform: steps.OutputTransform
+    transform: OutputTransform
 
     def emit(self, k: Emitter, *, slots: Tensor, sink: SinkArguments, splits: Splits) -> None:
         (sample, _, _), (part, first, stop), (band, _, _) = (share_of(k, s) for s in splits)
@@ -129,6 +132,6 @@ class WinogradOutputs(Kernel):
         output.begin(sample, part, band * channels, (band + 1) * channels)
         with k.range(first, stop) as number:
             tile = sample * splits[1][2] + number
-            source = _slots(slots, band, steps.row_pitch(channels)).moved(0, tile)
+            source = _slots(slots, band, row_pitch(channels)).moved(0, tile)
             place = transform.tiling.locate(tile, output.output.shape[2:])
             transform.emit(k, source, output, place, band)

@@ -12,7 +12,8 @@ from stridewise.graph.operators.fused import IDENTITY
 from stridewise.kernels.common.source import InputPiece
 from stridewise.kernels.conv.weight_gradient import DenseWeightGradient, DepthwiseWeightGradient
 from stridewise.kernels.machine import COSTS
-from stridewise.kernels.winograd.steps import MOST_POINTS, InputTransform, Tiling
+from stridewise.kernels.winograd.inputs import InputTransform
+from stridewise.kernels.winograd.tiling import MOST_POINTS, Tiling
 from stridewise.kernels.winograd.transforms import Scheme, schemes_for
 from stridewise.lowering import costs
 from stridewise.lowering.context import PlanOptions

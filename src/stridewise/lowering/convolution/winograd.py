@@ -12,8 +12,11 @@ from stridewise.kernels.common.source import InputPiece
 from stridewise.kernels.conv.multiply import Multiply
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.machine import COSTS
-from stridewise.kernels.winograd import forms, steps
-from stridewise.kernels.winograd.steps import InputTransform, OutputTransform, Product, Tiling
+from stridewise.kernels.winograd import forms
+from stridewise.kernels.winograd.inputs import InputTransform
+from stridewise.kernels.winograd.outputs import OutputTransform
+from stridewise.kernels.winograd.products import Product
+from stridewise.kernels.winograd.tiling import MOST_POINTS, Tiling, slot_pitch
 from stridewise.kernels.winograd.transforms import schemes_for
 from stridewise.lowering import costs
 from stridewise.lowering.context import Context, PlanOptions
@@ -78,7 +81,7 @@ class WinogradPlan(ConvPlan):
         bands, points = weights.shape
         count = self.inputs.tiling.count(geometry.samples, geometry.outputs)
         slot_rows = self.inputs.row, self.product.row
-        pitches = (steps.slot_pitch(round_up(count, rows), row) for row in slot_rows)
+        pitches = (slot_pitch(round_up(count, rows), row) for row in slot_rows)
         before, after = (new_view("float32", (bands, points, n), row_major(3)) for n in pitches)
         wanted = ceil_div(costs.wanted_tasks(self.cycles / 8), bands)
         length, per_run = ceil_div(count, wanted), count // geometry.runs
@@ -137,7 +140,7 @@ def winograd(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decli
     plans: list[ConvPlan] = []
     for schemes in itertools.product(*choices):
         tiling = Tiling(schemes, dilations)
-        if tiling.points <= steps.MOST_POINTS and max(scheme.outputs for scheme in schemes) > 1:
+        if tiling.points <= MOST_POINTS and max(scheme.outputs for scheme in schemes) > 1:
             for multiply in _rivals(multiplies, geometry, tiling):
                 plans += _Estimate(geometry, options, tiling, multiply).plans()
             exact = Tiling(tuple(each._replace(is_exact=True) for each in schemes), dilations)
