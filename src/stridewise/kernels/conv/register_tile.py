@@ -27,6 +27,7 @@ def lane_counts(channels: int, lanes: int) -> list[int]:
 class RegisterTile:
     def __init__(self, k: Emitter, shape: TileShape, counts: Sequence[int]) -> None:
         """Start with sums of zero. The last panel may have fewer `counts` than columns."""
+        assert not shape.multiply.is_split, "without split rows, its sums would saturate"
         self.k, self.shape, self.counts = k, shape, counts
         self.panel_width = shape.columns * k.lanes
         zero = k.splat(0, shape.multiply.sum_dtype)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from stridewise.base.rounding import round_up
 from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector
 from stridewise.kernels.common.pitches import uncrowded
+from stridewise.kernels.conv.multiply import UINT8_THEN_ADD
 from stridewise.kernels.conv.prefetch import Prefetcher
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape
 
@@ -75,6 +76,9 @@ class SplitRows(NamedTuple):
 
 class SplitTile(RegisterTile):
     """Multiplies `SplitRows` by ordinary weights."""
+
+    def __init__(self, k: Emitter, shape: TileShape, counts: Sequence[int]) -> None:
+        super().__init__(k, shape._replace(multiply=UINT8_THEN_ADD), counts)
 
     def multiply_rows(
         self,

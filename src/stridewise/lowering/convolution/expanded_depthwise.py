@@ -109,7 +109,7 @@ def expanded_plan(
     kernel, strides, dilations, _ = depthwise.window
     if multiply.step_words > 1:  # Those CPUs' vectors multiply bytes quickly, but not bfloat16.
         multiply = UINT8 if multiply.takes_codes else FLOAT32
-    if multiply.is_scaled or pointwise.readable_as != multiply.input_dtype:
+    if multiply.rewrites_rows or pointwise.readable_as != multiply.input_dtype:
         multiply = FLOAT32
     is_expansion = (
         pointwise.groups == 1
