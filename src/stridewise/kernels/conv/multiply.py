@@ -75,6 +75,11 @@ class Multiply:
         """Pickle it as its name in this file, so that a cached plan holds the very same one."""
         return next(name for name, each in globals().items() if each is self)
 
+    @property
+    def label(self) -> str:
+        """What `explain` calls it."""
+        return self.input_dtype + " split" * self.is_split
+
     def is_native(self, target: Target) -> bool:
         return self.runs_on(target.isa)
 

@@ -16,7 +16,7 @@ class TileShape(NamedTuple):
     multiply: Multiply = FLOAT32
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns} {self.multiply.input_dtype}".removesuffix(" float32")
+        return f"{self.rows}x{self.columns} {self.multiply.label}".removesuffix(" float32")
 
 
 def lane_counts(channels: int, lanes: int) -> list[int]:
@@ -43,7 +43,7 @@ class RegisterTile:
         return [[total.convert("float32") for total in row] for row in self.sums]
 
     def each_row(self, valid: Int) -> Iterator[tuple[Int, list[Vector]]]:
-        """A loop over the first `valid` rows of the results, for code too rare to unroll."""
+        """A loop over the first `valid` rows of the results, which needs their code only once."""
         k, width = self.k, self.panel_width
         held, columns = k.stack(self.shape.rows * width), range(len(self.counts))
         for row, results in enumerate(self.results):

@@ -52,7 +52,7 @@ class SplitRows(NamedTuple):
     def write(self, k: Emitter, sources: Sequence[Pointer], target: Pointer) -> None:
         """Copy rows of codes, and split the pairs that are too large in any of them."""
         listing, listed = self.listing(target), k.variable(k.index(0))
-        is_split = k.stack(k.lanes, "int32")
+        flags = k.stack(k.lanes, "int32")
         sources = [source.cast("float32") for source in sources]
         for word, count in k.pieces(self.tile.multiply.words(self.channels)):
             rows = [(source + word).load(count).reinterpret("uint16") for source in sources]
@@ -67,10 +67,10 @@ class SplitRows(NamedTuple):
                     half = (pairs >> 1) & halving
                     place.store((pairs - half).reinterpret("float32"))
                     self.second_half(place).store(half.reinterpret("float32"))
-                is_split.store(halving.reinterpret("int32").at_most(1))
+                flags.store(halving.reinterpret("int32").at_most(1))
                 for lane in range(count):  # A branch on each lane would be mispredicted.
                     (listing + (listed.value + 1)).write(word + lane)
-                    listed.value += (is_split + lane).read()
+                    listed.value += (flags + lane).read()
         listing.write(listed.value)
 
 

@@ -31,7 +31,7 @@ class _Run(NamedTuple):
     leap: Int
     """The elements from its first input to that of the run that is read next."""
     opens_line: Bool
-    """Whether it is the first vector of its cache lines, and so the one that prefetches."""
+    """Whether it begins a line's worth of float32 channels. Only such a vector prefetches."""
 
 
 @dataclass(frozen=True)

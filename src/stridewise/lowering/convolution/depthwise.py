@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from stridewise.base.rounding import ceil_div, round_up
+from stridewise.base.rounding import ceil_div
 from stridewise.base.tracing import larger, smaller
 from stridewise.codegen import Target
 from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED
@@ -146,9 +146,9 @@ def depthwise(geometry: Geometry, options: PlanOptions) -> list[ConvPlan] | Decl
 
 
 def best_run(width: int, longest: int) -> int:
-    """The run of pixels that overhangs a row least, among those that are nearly the longest."""
+    """The run of pixels that covers a row soonest. Starting one costs about as much as a pixel."""
     runs = {even_share(width, most) for most in range(min(longest, SHORTEST_RUN), longest + 1)}
-    return min(runs, key=lambda run: (round_up(width, run), -run))
+    return min(runs, key=lambda run: (ceil_div(width, run) * (max(run, SHORTEST_RUN) + 1), -run))
 
 
 def _reads_in_place(spec: Depthwise) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import ceil_div, round_up
-from stridewise.codegen import Target
+from stridewise.codegen import CACHE_LINE, Target
 from stridewise.graph import FREE
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.source import InputPiece
@@ -194,13 +194,14 @@ def _plans(
     input_bytes = geometry.samples * math.prod(geometry.inputs) * geometry.channels
     input_bytes *= 1 if geometry.integers else 4
     weight_bytes = vectors * lanes * depth * item
-    row_bytes = taps * round_up(channels, lanes) * ITEM_BYTES[tile.multiply.staged.input_dtype]
+    unit = CACHE_LINE if tile.multiply.is_split else lanes
+    row_bytes = taps * round_up(channels, unit) * ITEM_BYTES[tile.multiply.staged.input_dtype]
     most_rows = max(target.l2_bytes // 4 // row_bytes, tile.rows)
     if loading is Loading.INDIRECT and not tile.multiply.is_split:  # Neighbours share taps.
         most_rows = max(target.l2_bytes // 4 // (3 * channels + 16 * taps), tile.rows)
     fused = _fused(geometry)
     kernel = "direct" if loading.has_window else "pointwise"
-    detail = f"{tile}{' split' * tile.multiply.is_split} {loading.value}"
+    detail = f"{tile} {loading.value}"
     prefetches_weights = rows > STREAMING_ROWS
     is_one_matrix = not loading.has_window and len(geometry.pieces) == 1
     prefetches_rows = prefetches_weights and is_one_matrix

@@ -321,7 +321,7 @@ class ConvPlan(ABC):
     @property
     def title(self) -> str:
         """The kernel's name, and its operands' type unless that is float32."""
-        return f"{self.kernel} {self.multiply.input_dtype}".removesuffix(" float32")
+        return f"{self.kernel} {self.multiply.label}".removesuffix(" float32")
 
     @abstractmethod
     def calls(self, context: Context, problem: Problem) -> list[PlannedCall]:
