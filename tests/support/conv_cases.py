@@ -1,5 +1,7 @@
 """Runs one convolution, named in the benchmarks' notation, against PyTorch in float64."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -63,7 +65,8 @@ def check_conv(
     if data or dtype != "float32":
         # Rounding follows the size of the terms, which on smooth data may cancel.
         sizes = in_torch(layer, *map(np.abs, (x, *terms)))
-        tolerance += SUM_TOLERANCE * sizes.max() / max(np.abs(expected).max(), 1e-300)
+        walk = max(1, math.sqrt(terms[0].size / layer.channels) / 16)  # of a long sum's errors
+        tolerance += SUM_TOLERANCE * walk * sizes.max() / max(np.abs(expected).max(), 1e-300)
     assert_close(actual, expected, tolerance)
     assert kernel is None or kernel in kernels_of(program)
     if options["output_order"] == "own":
