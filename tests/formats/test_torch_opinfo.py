@@ -35,7 +35,7 @@ NOT_REACHED = {
     "It takes a complex tensor, which no sample may pass in. test_torch_operators.py calls it": (
         "_fft_c2c _fft_c2r imag"
     ),
-    "It has no OpInfo that gives a tensor. test_torch_stages.py calls it": "item torchvision::nms",
+    "It has no OpInfo that gives a tensor. test_torch_stages.py calls it": "torchvision::nms",
     "It has no OpInfo. test_torch_operators.py and test_torchvision_operators.py call it": (
         "affine_grid_generator gru lstm rnn_relu rnn_tanh stridewise::gru stridewise::lstm "
         "stridewise::rnn_relu stridewise::rnn_tanh torchvision::deform_conv2d "
