@@ -102,7 +102,7 @@ def test_rows_of_one_pixel(text, is_one_plane):
 
 def test_means_have_the_same_bits_on_any_host():
     net, x = block(
-        "1x70x8x12x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)
+        "1x70x6x12x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)
     )
     hosts = [replace(default_target(), cores=cores) for cores in (2, 64)]
     with expanding():
