@@ -214,12 +214,18 @@ def test_a_zero_point_may_be_known_only_as_the_model_runs():
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize(
-    ("isa", "operands"), [("avx512bf16", " uint8"), ("avx2", " int16"), ("neon", " int8")]
+    ("isa", "above_least", "operands"),
+    [
+        ("avx512bf16", 131, " uint8"),
+        ("avx2", 131, " int16"),
+        ("avx2", 3, " uint8 split"),
+        ("neon", 131, " int8"),
+    ],
 )
-def test_codes_take_the_sign_that_the_cpu_multiplies(isa, operands, dtype):
+def test_codes_take_the_sign_that_the_cpu_multiplies(isa, above_least, operands, dtype):
     def net(b, x):
         for _ in range(2):
-            x = conv(b, rounded(b, x, 0.1, 3, dtype), 64)
+            x = conv(b, rounded(b, x, 0.1, np.iinfo(dtype).min + above_least, dtype), 64)
         return x
 
     program = plan(build(net, [noise(1, 64, 16, 16)]), TARGETS[isa])
