@@ -9,16 +9,14 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from stridewise.base.rounding import round_up
-from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector
-from stridewise.kernels.common.pitches import uncrowded
+from stridewise.codegen import Emitter, Int, Pointer, Vector
+from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
 from stridewise.kernels.conv.multiply import UINT8_THEN_ADD
 from stridewise.kernels.conv.prefetch import Prefetcher
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape
 
 LARGEST_PAIR = 256
 """The largest sum of two codes that weights of -128 keep within int16."""
-LINE_WORDS = CACHE_LINE // 4
 
 
 class SplitRows(NamedTuple):
@@ -33,7 +31,7 @@ class SplitRows(NamedTuple):
     @property
     def pitch(self) -> int:
         """Words from one row to the next."""
-        return uncrowded(round_up(self.tile.multiply.words(self.channels), LINE_WORDS), 4)
+        return row_pitch(self.tile.multiply.words(self.channels))
 
     @property
     def words(self) -> int:

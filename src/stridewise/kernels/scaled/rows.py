@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.base.rounding import round_up
-from stridewise.codegen import CACHE_LINE, Emitter, Int, Pointer, Vector
-from stridewise.kernels.common.pitches import uncrowded
+from stridewise.codegen import Emitter, Int, Pointer, Vector
+from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
 from stridewise.kernels.conv.register_tile import TileShape
 
-STEP_WORDS = CACHE_LINE // 4
+STEP_WORDS = LINE_WORDS
 """The room before a tile's rows for their steps. A step is what an operand of 1 stands for."""
 LOWEST_PEAK = 1e-33
 """Smaller rows are scaled as if they reached this, so that no step is a denormal."""
@@ -29,7 +28,7 @@ class ScaledRows(NamedTuple):
     @property
     def pitch(self) -> int:
         """Words from one row to the next. Long rows are kept off a power of two."""
-        return uncrowded(round_up(self.tile.multiply.words(self.channels), STEP_WORDS), 4)
+        return row_pitch(self.tile.multiply.words(self.channels))
 
     @property
     def words(self) -> int:

@@ -5,13 +5,14 @@ from typing import cast
 
 from stridewise.codegen import Emitter, Int, Kernel, Tensor
 from stridewise.kernels.common.loops import Span
+from stridewise.kernels.common.pitches import row_pitch
 from stridewise.kernels.common.sink import Sink, SinkArguments
 from stridewise.kernels.common.source import SourceArguments
 from stridewise.kernels.tasks import Splits, share_of
 from stridewise.kernels.winograd.inputs import InputTransform
 from stridewise.kernels.winograd.outputs import OutputTransform
 from stridewise.kernels.winograd.products import Product
-from stridewise.kernels.winograd.tiling import Slots, row_pitch, slot_pitch
+from stridewise.kernels.winograd.tiling import Slots, slot_pitch
 
 
 @dataclass(frozen=True)

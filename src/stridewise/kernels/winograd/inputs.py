@@ -8,16 +8,14 @@ from stridewise.base.rounding import round_up
 from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor, Vector
 from stridewise.codegen.scalars import choose, dot, minimum, within
 from stridewise.kernels.common.loops import Span
+from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
 from stridewise.kernels.common.source import InputPiece, SourceArguments, readers
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
 from stridewise.kernels.conv.register_tile import lane_counts
 from stridewise.kernels.winograd import integers
 from stridewise.kernels.winograd.faces import FaceReader, Load
-from stridewise.kernels.winograd.tiling import LINE, Slots, Tiling, row_pitch
-from stridewise.kernels.winograd.transforms import (
-    apply_matrix,
-    matrices,
-)
+from stridewise.kernels.winograd.tiling import Slots, Tiling
+from stridewise.kernels.winograd.transforms import apply_matrix, matrices
 
 
 class _Run(NamedTuple):
@@ -45,7 +43,7 @@ class InputTransform:
     def row(self) -> int:
         """Words for a tile's channels, with room for the overhang of the last whole vector."""
         *earlier, last = (piece.channels for piece in self.pieces)
-        return row_pitch(self.multiply.words(sum(earlier) + round_up(last, LINE)))
+        return row_pitch(self.multiply.words(sum(earlier) + round_up(last, LINE_WORDS)))
 
     def emit(
         self,
@@ -64,7 +62,7 @@ class InputTransform:
         They are numbered from the start of `sample`, whose outputs are a `grid`. Inputs that will
         be scaled get their `balance` here, where there are fewer of them than points.
         """
-        group = LINE * self.multiply.products  # A slot's cache lines are written whole.
+        group = LINE_WORDS * self.multiply.products  # A slot's cache lines are written whole.
         boxes = k.stack(self.tiling.points * group)
         per_lane = self.tiling.lane_channels
         per_vector = per_lane * k.lanes
@@ -85,7 +83,7 @@ class InputTransform:
                     with k.range(start, minimum(start + group, channels), per_vector) as channel:
                         box = boxes + (channel - start) // per_lane * self.tiling.points
                         place = (sample + later, band * channels + channel)
-                        opens_line = per_vector >= LINE or channel % LINE <= 0
+                        opens_line = per_vector >= LINE_WORDS or channel % LINE_WORDS <= 0
                         for count in k.piece(channel, channels, per_vector):
                             if self.tiling.is_exact:
                                 load = integers.pair_loader(reader, count)
@@ -147,7 +145,7 @@ class InputTransform:
             # Stores that miss L1 wait for their lines one by one, but prefetches do not.
             for place in places:
                 if slots.is_cold:
-                    (place.cast("float32") + LINE).prefetch(level=2)
+                    (place.cast("float32") + LINE_WORDS).prefetch(level=2)
                 else:
                     (place.cast("float32") + scheme.points * slots.pitch).prefetch(write=True)
 

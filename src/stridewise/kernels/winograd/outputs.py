@@ -7,10 +7,11 @@ from stridewise.base.rounding import ceil_div
 from stridewise.codegen import Emitter, Int, Pointer, Vector
 from stridewise.codegen.scalars import dot, maximum, minimum
 from stridewise.graph.operators.fused import Formula
+from stridewise.kernels.common.pitches import LINE_WORDS
 from stridewise.kernels.common.sink import Sink
 from stridewise.kernels.winograd import integers
 from stridewise.kernels.winograd.faces import store_across
-from stridewise.kernels.winograd.tiling import LINE, Slots, Tiling
+from stridewise.kernels.winograd.tiling import Slots, Tiling
 from stridewise.kernels.winograd.transforms import (
     Matrix,
     alike_points,
@@ -91,5 +92,5 @@ class OutputTransform:
                 places = [first + (z * rows + y) * faces * source.pitch for y in range(rows)]
                 lines.append(apply_matrix(self._matrix(1), [place.load() for place in places]))
                 for place in places:
-                    (place + LINE).prefetch()
+                    (place + LINE_WORDS).prefetch()
             store_across(self._matrix(0), lines, box + face * k.lanes, pitches)

@@ -8,12 +8,13 @@ from stridewise.base.rounding import ceil_div, round_up
 from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor
 from stridewise.codegen.scalars import choose, unravel
 from stridewise.kernels.common.loops import Span
+from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
 from stridewise.kernels.conv.prefetch import Prefetcher, SpanPrefetcher, WeightPrefetcher
 from stridewise.kernels.conv.register_tile import TileShape, lane_counts
 from stridewise.kernels.conv.rewriting import new_tile
 from stridewise.kernels.machine import COSTS
 from stridewise.kernels.scaled.rows import ScaledRows
-from stridewise.kernels.winograd.tiling import LINE, Slots, row_pitch
+from stridewise.kernels.winograd.tiling import Slots
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Product:
             sources = [first + n * inputs.row for n in range(self.tile.rows)]
             self._scaled_rows.write(k, sources, self._scaled(k, point, group, row))
             # Scaling has too little arithmetic to hide its waits for L2.
-            with k.when(has_next), k.range(0, self.group_inputs, LINE) as line:
+            with k.when(has_next), k.range(0, self.group_inputs, LINE_WORDS) as line:
                 for source in sources:
                     (source + inputs.pitch + line).prefetch()
 

@@ -9,28 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
-from stridewise.base.rounding import ceil_div, round_up
-from stridewise.codegen import CACHE_LINE, Bool, Emitter, Int, Pointer
+from stridewise.base.rounding import ceil_div
+from stridewise.codegen import Bool, Emitter, Int, Pointer
 from stridewise.codegen.scalars import choose, maximum, minimum, unravel, within
 from stridewise.kernels.common.loops import Span
+from stridewise.kernels.common.pitches import LINE_WORDS
 from stridewise.kernels.winograd.transforms import (
     Scheme,
     alike_points,
 )
 
-LINE = CACHE_LINE // 4
 MOST_POINTS = 256
-
-
-def row_pitch(channels: int) -> int:
-    """Words for a tile's channels in a slot. Long rows are kept off a power of two."""
-    pitch = round_up(channels, LINE)
-    return pitch + LINE * (pitch % (16 * LINE) == 0)
 
 
 def slot_pitch(tiles: int, row: int) -> int:
     """Words for so many rows: an odd number of lines, so that the next ones use other sets."""
-    return (tiles * row // LINE + 1 | 1) * LINE
+    return (tiles * row // LINE_WORDS + 1 | 1) * LINE_WORDS
 
 
 @dataclass(frozen=True)
