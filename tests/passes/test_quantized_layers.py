@@ -148,14 +148,16 @@ def test_a_max_pool_hands_codes_to_a_layer_without_a_quantize_between():
     assert [node.output.dtype for node in fused.nodes] == ["uint8"] * 2
 
 
-@pytest.mark.parametrize(("scale", "zero"), [(0.02, 128), (0.002, 0)])
-def test_an_expansion_runs_inside_its_depthwise_layer(integer_target, scale, zero):
+@pytest.mark.parametrize(
+    ("scale", "zero", "inputs", "wide"), [(0.02, 128, 16, 40), (0.002, 0, 64, 48)]
+)
+def test_an_expansion_runs_inside_its_depthwise_layer(integer_target, scale, zero, inputs, wide):
     def block(b, x):
-        y = conv(b, rounded(b, x, scale, zero), 48)
-        return quantize(b, conv(b, rounded(b, y, 0.02, 99), 48, 3, groups=48), 0.03, 128)
+        y = conv(b, rounded(b, x, scale, zero), wide)
+        return quantize(b, conv(b, rounded(b, y, 0.02, 99), wide, 3, groups=wide), 0.03, 128)
 
     with mock.patch.object(chains, "cycles_apart", return_value=math.inf):
-        kernels = check_steps(block, channels_last(noise(2, 64, 9, 11)), target=integer_target)
+        kernels = check_steps(block, channels_last(noise(2, inputs, 9, 11)), target=integer_target)
     takes_bytes = UINT8.is_native(integer_target) or INT8.is_native(integer_target)
     assert ("expanded depthwise" in kernels) == takes_bytes
 

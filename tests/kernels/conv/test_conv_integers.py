@@ -84,7 +84,8 @@ def test_nothing_saturates(integer_target, weight):
     isa = integer_target.isa
     if isa.architecture == "x86_64" or "dotprod" in isa.extras:
         has_bytes = isa.has_vnni or "dotprod" in isa.extras
-        assert "int8" in details(program) or (not has_bytes and "int16" in details(program))
+        assert "int8" in details(program)
+        assert ("split" in details(program)) != has_bytes
 
 
 @pytest.mark.parametrize("weight", [-64, 64])
