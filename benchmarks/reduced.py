@@ -31,6 +31,7 @@ from workloads.arrays import relative_error
 from workloads.plans import multiplying_in
 
 MOST_CHANGED, LEAST_FORCED_SHARE = 1e-3, 0.9
+NARROW_MULTIPLY = r"(?<!stores) (int|b?float)16"
 DEEPBET_SHAPE = (128, 128, 128)
 RUNS = {
     "reduced": ("reduced", nullcontext),
@@ -57,7 +58,7 @@ def brain(scan: Path, model: Path) -> tuple[nn.Module, Tensor]:
 
 def narrow_share(report: sw.Report) -> float:
     """The share of the multiplications that are made in 16 bits."""
-    narrow = (call for call in report.calls if re.search("int16|float16", call.detail))
+    narrow = (call for call in report.calls if re.search(NARROW_MULTIPLY, call.detail))
     return sum(call.flops for call in narrow) / report.flops
 
 

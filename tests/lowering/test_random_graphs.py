@@ -18,7 +18,7 @@ from stridewise.codegen import host_targets
 from stridewise.graph import Conv, ConvTranspose, Elementwise, GroupNorm, MatMul, describe
 from stridewise.graph.operators.fused import NormFactors
 from stridewise.kernels.conv.multiply import PAIRS
-from stridewise.passes import canonical
+from stridewise.passes import canonical, narrowing
 from workloads.plans import NoSuchPlan, multiplying_in, on_amx
 
 ROUNDING = {"float32": 2**-23, "float16": 2**-12, "bfloat16": 2**-9, "reduced": 2**-12}
@@ -101,6 +101,7 @@ def problem(seed, variant=None):
 
 
 @mock.patch.object(canonical, "LARGE_SKIP_BYTES", 0)
+@mock.patch.object(narrowing.bounds, "LARGE_BYTES", 0)
 def errors_over_bounds(seed, variant=None):
     variant, graph, arrays, exact, bounds = problem(seed, variant)
     outputs, _ = run_graph(

@@ -67,8 +67,7 @@ class Compiler:
         options = replace(self.options, dynamic=False) if trace else self.options
         trace = trace or Trace()
         with forking.held_off(), self._lock:
-            has_tables = has_permutes(options.target.isa)
-            graph = passes.fuse(passes.canonicalize(graph, code_type(options.target), has_tables))
+            graph = passes.fuse(_canonical(graph, options))
         values, all_strides = (*graph.inputs, *graph.outputs), (*input_strides, *output_strides)
         arrays = zip(values, all_strides, strict=True)
         views = [
@@ -119,6 +118,12 @@ class Compiler:
 
     def release(self) -> None:
         self._constants.release()
+
+
+def _canonical(graph: Graph, options: PlanOptions) -> Graph:
+    isa = options.target.isa
+    narrows = options.precision == "reduced" and isa.converts_float16
+    return passes.canonicalize(graph, code_type(options.target), has_permutes(isa), narrows=narrows)
 
 
 def _notes(trace: Trace) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from stridewise import graph as ir
 from stridewise.base.rounding import ceil_div
 from stridewise.base.tracing import estimate
 from stridewise.graph import Graph, Node, Value
-from stridewise.passes import quantized
+from stridewise.passes import narrowing, quantized
 from stridewise.passes.editor import Editor, derived_once, rewrite, rewriting
 from stridewise.passes.runner import run_passes
 from stridewise.passes.simplifying.padding import decompose_padding
@@ -130,11 +130,17 @@ PASSES = {
 }
 
 
-def canonicalize(graph: Graph, code_type: str = "uint8", has_tables: bool = True) -> Graph:
+def canonicalize(
+    graph: Graph, code_type: str = "uint8", has_tables: bool = True, *, narrows: bool = False
+) -> Graph:
     """A specialized graph without `Pad`, `Quantize` or `Dequantize`, ready for fusion.
 
-    The other arguments describe the CPU, for `quantized.passes_for`.
+    The next two arguments describe the CPU, for `quantized.passes_for`. If it `narrows`, large
+    activations are stored in float16 where they cannot overflow.
     """
     is_quantized = any(isinstance(node.op, ir.Quantize | ir.Dequantize) for node in graph.nodes)
     first = quantized.passes_for(code_type, has_tables) if is_quantized else {}
-    return run_passes("canonicalize", first | PASSES, graph)
+    if narrows:
+        first["drop_cancelled_biases"] = rewriting(narrowing.drop_cancelled_bias)
+    last = {"store_in_float16": narrowing.store_in_float16} if narrows else {}
+    return run_passes("canonicalize", first | PASSES | last, graph)

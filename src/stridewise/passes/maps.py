@@ -5,7 +5,7 @@ from typing import cast
 
 from stridewise.base.dtypes import BYTES, FLOATS
 from stridewise.graph import Cast, Elementwise, Graph, Node, Value
-from stridewise.graph.operators.fused import Formula, Instruction, LookUp, Map
+from stridewise.graph.operators.fused import Formula, Instruction, LookUp, Map, StoredCast
 from stridewise.passes.editor import layers_of
 
 MOST_NODES = 24
@@ -32,6 +32,7 @@ def merge_elementwise(graph: Graph) -> Graph:
         runs_over = first is not None and first[0].output.dtype in BYTES and not is_rounding
         joins = (
             first is not None
+            and not isinstance(node.op, StoredCast)
             and all(other is first for other in others)
             and node.output not in outputs
             and node.output.shape == first[0].output.shape

@@ -38,6 +38,11 @@ class LookUp(Operator):
         return np.asarray(entries[inputs[0].view(np.uint8)])
 
 
+@dataclass(frozen=True)
+class StoredCast(Cast):
+    """A cast that is there to make a tensor smaller in memory, and so ends its formula."""
+
+
 class Instruction(NamedTuple):
     """One operation of a `Formula`: an `Elementwise` function, "cast", "look_up" or "literal".
 
@@ -174,7 +179,11 @@ def as_fused(op: Operator) -> Fused:
 
 @dataclass(frozen=True)
 class NormFactors(MultiResultOperator):
-    """The float32 results `a` and `b` for which a group norm of the same inputs is `x * a + b`."""
+    """The float32 results `a` and `b` for which a group norm of the same inputs is `x * a + b`.
+
+    With a fourth input, the norm is that of `x` times those steps. They are the same over space,
+    and within a group.
+    """
 
     groups: int
     epsilon: float
@@ -186,14 +195,15 @@ class NormFactors(MultiResultOperator):
         return (TensorType("float32", ChannelMeans().infer(inputs[0]).shape),) * 2
 
     def evaluate_all(self, *inputs: Array) -> tuple[Array, ...]:
-        x, scale, bias = (array.astype(np.float64) for array in inputs)
+        x, scale, bias, *steps = (array.astype(np.float64) for array in inputs)
+        shape = x.shape[:2] + (1,) * (x.ndim - 2)
+        step = np.broadcast_to(steps[0] if steps else 1.0, shape).reshape(shape[:2])
         grouped = x.reshape(len(x), self.groups, -1)
         mean, variance = (
             np.repeat(moment(grouped, axis=2), x.shape[1] // self.groups, axis=1)
             for moment in (np.mean, np.var)
         )
-        factor = scale / np.sqrt(variance + self.epsilon)
-        shape = x.shape[:2] + (1,) * (x.ndim - 2)
+        factor = scale / np.sqrt(variance + self.epsilon / step**2)
         return tuple(y.astype(np.float32).reshape(shape) for y in (factor, bias - mean * factor))
 
 

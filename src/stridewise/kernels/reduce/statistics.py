@@ -107,6 +107,7 @@ class CombineFactors(Kernel):
         statistics: Tensor,
         scale: Tensor,
         bias: Tensor,
+        steps: Tensor | None,
         factors: Tensor,
         group_size: Int,
         splits: Splits,
@@ -128,7 +129,8 @@ class CombineFactors(Kernel):
             with k.range(start, start + group_size) as n:
                 deviation = (means + n).load(lanes=1) - mean
                 spread.value += (variances + n).load(lanes=1) + deviation * deviation
-            inverse = 1 / (spread.value / size + self.epsilon).intrinsic("sqrt")
+            step = steps.at(sample, first + start).load(lanes=1).convert("float64") if steps else 1
+            inverse = 1 / (spread.value / size + self.epsilon / (step * step)).intrinsic("sqrt")
             with k.range(first + start, first + start + group_size) as channel:
                 gamma, beta = (
                     t.at(channel).load(lanes=1).convert("float64") for t in (scale, bias)

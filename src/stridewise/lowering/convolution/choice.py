@@ -80,6 +80,8 @@ def planned_calls(context: Context, problem: Problem, choice: PlanChoice) -> lis
         if not multiply.is_native(target):
             missing = f"{multiply.input_dtype} dot product instruction"
             call.detail += f" (emulated: {target.name} here has no {missing})"
+    if problem.sink.view.dtype == "float16":
+        calls[-1].detail += ", stores float16"
     return calls
 
 

@@ -24,7 +24,7 @@ from stridewise.lowering.views import View, innermost
 
 
 def lower_norm_factors(context: Context, node: Node) -> None:
-    op, (x, scale, bias) = cast(NormFactors, node.op), node.inputs
+    op, (x, scale, bias, *steps) = cast(NormFactors, node.op), node.inputs
     statistics, (samples, channels) = _statistics(context, x), x.shape[:2]
     shape = (2 * samples, *node.outputs[0].shape[1:])
     stacked = context.temporary("float32", shape, innermost(1, x.rank))
@@ -40,6 +40,7 @@ def lower_norm_factors(context: Context, node: Node) -> None:
         statistics=statistics,
         scale=context.view(scale),
         bias=context.view(bias),
+        steps=context.view(steps[0]).broadcast_to(node.outputs[0].shape) if steps else None,
         factors=stacked.strided((2, samples, channels), (samples * step, *stacked.strides[:2])),
         group_size=group_size,
     )
