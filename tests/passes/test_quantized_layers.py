@@ -149,7 +149,8 @@ def test_a_max_pool_hands_codes_to_a_layer_without_a_quantize_between():
 
 
 @pytest.mark.parametrize(
-    ("scale", "zero", "inputs", "wide"), [(0.02, 128, 16, 40), (0.002, 0, 64, 48)]
+    ("scale", "zero", "inputs", "wide"),
+    [(0.02, 128, 16, 40), (0.002, 0, 64, 48), (0.02, 117, 19, 33)],
 )
 def test_an_expansion_runs_inside_its_depthwise_layer(integer_target, scale, zero, inputs, wide):
     def block(b, x):
@@ -158,8 +159,11 @@ def test_an_expansion_runs_inside_its_depthwise_layer(integer_target, scale, zer
 
     with mock.patch.object(chains, "cycles_apart", return_value=math.inf):
         kernels = check_steps(block, channels_last(noise(2, inputs, 9, 11)), target=integer_target)
-    takes_bytes = UINT8.is_native(integer_target) or INT8.is_native(integer_target)
-    assert ("expanded depthwise" in kernels) == takes_bytes
+    if integer_target.isa.architecture == "x86_64":
+        assert "expanded depthwise" in kernels
+        assert ("widen" in kernels) == (inputs % 4 > 0 or not UINT8.is_native(integer_target))
+    elif INT8.is_native(integer_target):
+        assert ("expanded depthwise" in kernels) == (inputs % 4 == 0)
 
 
 def test_layers_write_their_codes_into_a_concatenation():

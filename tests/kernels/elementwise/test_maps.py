@@ -66,6 +66,13 @@ def test_casts(target):
     check_casts([pair for t in others for pair in (("float32", t), (t, "float32"))], target)
 
 
+@pytest.mark.parametrize("dtype", ["int16", "uint16"])
+def test_a_cast_to_16_bits_truncates_and_saturates(dtype, target):
+    ends = [0.9, 1.5, 32767.5, 32768, 32769, 65535.5, 65536, 3e9, np.inf, np.nan]
+    x = np.float32([*ends, *np.negative(ends)])
+    check(Cast(dtype), x, tolerance=0, target=target)
+
+
 @pytest.mark.long
 def test_every_cast(target):
     check_casts(itertools.permutations(ITEM_BYTES, 2), target)

@@ -20,10 +20,11 @@ ROUNDER = 1.5 * 2**23
 
 
 def saturated(x: Vector, dtype: str) -> Vector:
-    """Floats within the range of an 8-bit type, with 0 for NaN."""
-    if dtype == "uint8":
-        return (x > 0).select(x, 0).at_most(255)
-    return x.is_nan().select(x.like(0), x).at_least(-128).at_most(127)
+    """Floats within the range of an integer type of 8 or 16 bits, with 0 for NaN."""
+    count = 1 << bits(dtype)
+    if dtype.startswith("u"):
+        return (x > 0).select(x, 0).at_most(count - 1)
+    return x.is_nan().select(x.like(0), x).at_least(-count // 2).at_most(count // 2 - 1)
 
 
 def nearest_bytes(x: Vector, dtype: str) -> Vector:

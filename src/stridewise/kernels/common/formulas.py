@@ -35,6 +35,8 @@ def cast(x: Vector, dtype: str) -> Vector:
     """Convert to a type. A half-width float is rounded, though it stays float32 in its register."""
     if x.dtype == "float32" and dtype in BYTES:
         return integers.nearest_bytes(x.intrinsic("trunc"), dtype)
+    if x.dtype == "float32" and dtype in ("int16", "uint16"):  # LLVM would take a lane at a time.
+        return integers.saturated(x, dtype).truncated("int32").convert(dtype)
     x = x.convert(computed_as(dtype))
     return halves.widen(halves.narrow(x, dtype), dtype) if dtype in halves.HALVES else x
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import ceil_div, round_up
 from stridewise.codegen import Target
-from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED
+from stridewise.graph.operators.fused import CENTRED, IDENTITY, WIDENED, Formula, Instruction
 from stridewise.kernels.conv.depthwise import MOST_TAPS_IN_REGISTERS, Axis
 from stridewise.kernels.conv.expanded_depthwise import ExpandedDepthwise, Expansion
-from stridewise.kernels.conv.multiply import FLOAT32, UINT8, Multiply
+from stridewise.kernels.conv.multiply import FLOAT32, INT16, UINT8, Multiply
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.machine import COSTS
 from stridewise.lowering import costs
@@ -21,10 +21,12 @@ from stridewise.lowering.context import Context
 from stridewise.lowering.convolution import packing, tiles
 from stridewise.lowering.convolution.depthwise import LONGEST_RUN, best_run
 from stridewise.lowering.convolution.problem import Geometry, Problem
-from stridewise.lowering.convolution.quantized.multiplies import zero_terms
+from stridewise.lowering.convolution.quantized.multiplies import integer_multiplies, zero_terms
 from stridewise.lowering.costs import even_share
+from stridewise.lowering.kernel_arguments import Input
 from stridewise.lowering.launch import Launch, PlannedCall
-from stridewise.lowering.views import View
+from stridewise.lowering.strided import map_launch
+from stridewise.lowering.views import View, innermost, new_view
 
 HALVINGS = (6, 6, 4)
 """How often each axis may be halved to make a box."""
@@ -32,6 +34,7 @@ NARROW_PANELS = (2, 3)
 """Widths of register tile, in vectors, that are tried beside the fastest."""
 LONG_STAY_PIXELS = 1024
 """The pixels of a walk at which one wait for its weights costs little."""
+TO_INT16 = Formula(1, (Instruction("cast", (0,), "int16"),))
 
 
 class Cut(NamedTuple):
@@ -60,6 +63,8 @@ class ExpandedPlan:
         taps = second.weights.transposed((1, 0, 2, 3, 4, 5))
         depthwise = packing.pack(context, taps, packing.WIDTH_TAPS_LAST, lanes)
         source, sink, pads = first.source.first, second.sink, second.window.pads
+        if source.dtype != tile.multiply.input_dtype:
+            source = _widened(context, first.source)
         if self.is_one_plane:
             source, sink, pads = (
                 _as_plane(source),
@@ -94,6 +99,15 @@ class ExpandedPlan:
         return PlannedCall("expanded depthwise", launches, detail, first.flops + second.flops)
 
 
+def _widened(context: Context, codes: Input) -> View:
+    """A copy of the codes in int16, less their zero point. It is small beside their expansion."""
+    shape = codes.first.shape
+    wide = new_view("int16", shape, innermost(1, len(shape)), round_up(shape[1], INT16.products))
+    formula = codes.prologues[0].followed_by(TO_INT16)
+    context.add(PlannedCall("widen", [map_launch(context.target, formula, codes.views[0], wide)]))
+    return wide
+
+
 def _as_plane(view: View) -> View:
     return view.transposed((0, 1, 3, 2, 4))
 
@@ -104,17 +118,19 @@ def expanded_plan(
     """The cheapest way to run both layers in one kernel, if it takes them.
 
     `multiply` is what the first would use by itself. It stays if the input is stored for it.
+    Codes that cannot be multiplied as they are get widened to int16 first.
     """
     pointwise, depthwise = first.geometry, second.geometry
     kernel, strides, dilations, _ = depthwise.window
     if multiply.step_words > 1:  # Those CPUs' vectors multiply bytes quickly, but not bfloat16.
         multiply = UINT8 if multiply.takes_codes else FLOAT32
+    wide = [each for each in integer_multiplies(pointwise, target) if not each.takes_codes]
     if multiply.rewrites_rows or pointwise.readable_as != multiply.input_dtype:
-        multiply = FLOAT32
+        multiply = wide[0] if wide else FLOAT32
+    is_readable = pointwise.readable_as == multiply.input_dtype and pointwise.may_overread
     is_expansion = (
         pointwise.groups == 1
-        and pointwise.readable_as == multiply.input_dtype
-        and pointwise.may_overread
+        and (pointwise.is_matrix if multiply in wide else is_readable)
         and not any(any(each.strides[2:]) for each in first.sink.operands)
     )
     is_depthwise = (
@@ -128,7 +144,11 @@ def expanded_plan(
         return None
     typical = depthwise.size_class()
     plan = _cheapest(target, pointwise.size_class(), typical, multiply)
-    return replace(plan, cycles=depthwise.pixels * (plan.cycles / typical.pixels))
+    cycles = depthwise.pixels * (plan.cycles / typical.pixels)
+    if multiply in wide:
+        vectors = pointwise.pixels * ceil_div(pointwise.channels, target.lanes)
+        cycles += vectors * COSTS.depthwise_load + COSTS.cores * COSTS.call
+    return replace(plan, cycles=cycles)
 
 
 @functools.lru_cache(maxsize=4096)
