@@ -38,7 +38,7 @@ class MachineCosts:
 
     # The register tile.
     fma_latency: float = 4
-    hidden_load: float = 0.12  # what a load costs even when the multiplies hide it
+    hidden_load: float = 0.14  # what a load costs even when the multiplies hide it
     l1_vectors: int = 256  # a larger panel of weights comes from L2 for each tile
     l2_vector: float = 0.35
     tile: float = 20
