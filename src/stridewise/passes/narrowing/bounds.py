@@ -38,7 +38,7 @@ def bounds_of(graph: Graph) -> dict[Value, Bound]:
     known: dict[Value, Bound] = {}
     stems: dict[Value, Bound] = {}
     for node in graph.nodes:
-        if len(node.outputs) > 1 or node.output.rank < 3 or node.symbolic:
+        if len(node.outputs) != 1 or node.output.rank < 3 or node.symbolic:
             continue
         if bound := _bound(node, [known.get(x) for x in node.inputs]):
             known[node.output] = bound
