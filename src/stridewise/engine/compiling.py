@@ -42,8 +42,8 @@ def compile(
         outputs: The values to compute in place of the model's outputs, by name. What they do
             not need may be unsupported.
         threads: By default, all the cores that this process may use.
-        precision: "reduced" multiplies in 16 bits where that is faster, and errs by about 1e-3.
-            "bfloat16" errs more, and also stores activations in 16 bits.
+        precision: "reduced" uses 16 bits where that is faster, and errs by about 1e-3.
+            "bfloat16" errs more, and is the fastest with AMX.
         winograd: False keeps a NaN or an infinity from spreading to its neighbours.
         progress: Called with the kernels compiled so far and their total.
     """
