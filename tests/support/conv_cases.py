@@ -65,7 +65,8 @@ def check_conv(
     if data or dtype != "float32":
         # Rounding follows the size of the terms, which on smooth data may cancel.
         sizes = in_torch(layer, *map(np.abs, (x, *terms)))
-        walk = max(1, math.sqrt(terms[0].size / layer.channels) / 16)  # of a long sum's errors
+        # After a spike, each of n additions may err by half a last place, in a random walk.
+        walk = max(1, math.sqrt(terms[0].size / layer.channels) / 8)
         tolerance += SUM_TOLERANCE * walk * sizes.max() / max(np.abs(expected).max(), 1e-300)
     assert_close(actual, expected, tolerance)
     assert kernel is None or kernel in kernels_of(program)
