@@ -15,7 +15,16 @@ from harness import noise, run_graph
 from patterns import PATTERNS
 from random_graphs import random_graph
 from stridewise.codegen import host_targets
-from stridewise.graph import Conv, ConvTranspose, Elementwise, GroupNorm, MatMul, describe
+from stridewise.graph import (
+    Conv,
+    ConvTranspose,
+    Elementwise,
+    GroupNorm,
+    LayerNorm,
+    MatMul,
+    Pool,
+    describe,
+)
 from stridewise.graph.operators.fused import NormFactors
 from stridewise.kernels.conv.multiply import PAIRS
 from stridewise.passes import canonical, narrowing
@@ -59,6 +68,8 @@ def own_error(op, inputs, y, variant):
     if isinstance(op, GroupNorm):  # as in PyTorch it is x * a + b, and a large mean makes b large
         _, addends = NormFactors(op.groups, op.epsilon).evaluate_all(*inputs)
         return abs(addends).max() * ROUNDING["float32"]
+    if isinstance(op, LayerNorm):  # a constant row keeps the rounding of its mean's correction
+        return abs(inputs[0]).max() * ROUNDING["float32"] ** 2 / op.epsilon**0.5
     return abs(inputs[0]).max() * GELU_ERROR if op == Elementwise("gelu") else 0
 
 
@@ -76,8 +87,8 @@ def reference(graph, arrays, variant, trial=None):
         if trial is None:
             values[node.output] = np.asarray(node.op.evaluate(*inputs))
             continue
-        multiplies = isinstance(node.op, Conv | ConvTranspose | MatMul)
-        share = max(ROUNDING[variant.dtype], ROUNDING[variant.precision] * multiplies)
+        reads_16_bits = isinstance(node.op, Conv | ConvTranspose | MatMul | Pool | GroupNorm)
+        share = max(ROUNDING[variant.dtype], ROUNDING[variant.precision] * reads_16_bits)
         y = np.asarray(node.op.evaluate(*(disturbed(x, share) for x in inputs)))
         y = y + own_error(node.op, inputs, y, variant) * noise(*y.shape, seed=trial)
         values[node.output] = disturbed(y, share)
