@@ -1,8 +1,10 @@
 """Worker processes share the compiling, and whatever befalls them, the caller gets its code."""
 
 import logging
+import os
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from dataclasses import dataclass
@@ -94,6 +96,26 @@ def test_a_worker_that_dies_or_stalls_holds_nothing_up(spawned, mishap):
         wait_until(lambda: spawned)
         getattr(psutil.Process(spawned[0].pid), mishap)()
         assert all(map(jit.address_of, routines))
+
+
+def test_a_pipe_that_outlives_its_worker_holds_nothing_up(spawned, monkeypatch):
+    (reading, writing), spawn, asked = os.pipe(), workers._spawn, threading.Event()
+
+    def with_held_pipe():
+        process = spawn()
+        process.stdout.close()
+        process.stdout = os.fdopen(reading, "rb")
+        return process
+
+    load = workers.pickle.load
+    monkeypatch.setattr(workers.pickle, "load", lambda file: asked.set() or load(file))
+    monkeypatch.setattr(workers, "_spawn", with_held_pipe)
+    monkeypatch.setattr(workers, "LONGEST_WAIT_SECONDS", 0.01)
+    with jit.compiling_ahead(new_routines(), threads=2):
+        wait_until(asked.is_set)
+    (stuck,) = (each for each in threading.enumerate() if isinstance(each, workers._Worker))
+    os.close(writing)
+    stuck.join()
 
 
 def test_a_worker_that_cannot_start_is_logged(spawned, monkeypatch, tmp_path, caplog):

@@ -22,6 +22,9 @@ from stridewise.codegen import backend
 
 Compile = Callable[[str, backend.Machine], bytes]
 
+LONGEST_WAIT_SECONDS = 5.0
+"""For a killed worker's thread. Another process, such as its console, may keep the pipes open."""
+
 # A worker stays away from the terminal, so that Ctrl-C reaches only its parent.
 if sys.platform == "win32":
     _DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
@@ -50,7 +53,7 @@ def running(count: int, feed: Callable[[Compile], None]) -> Iterator[None]:
         for worker in workers:
             worker.stop()
         for worker in filter(_Worker.is_alive, workers):
-            worker.join()
+            worker.join(LONGEST_WAIT_SECONDS)
 
 
 class _Worker(threading.Thread):
