@@ -7,24 +7,11 @@ they share some faces.
 import itertools
 from collections.abc import Callable, Sequence
 
-from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor, Vector
+from stridewise.codegen import Emitter, Int, Pointer, Tensor, Vector
 from stridewise.codegen.scalars import choose, maximum, minimum, within
-from stridewise.kernels.winograd.transforms import Matrix, Scheme, apply_matrix, matrices
+from stridewise.kernels.winograd.transforms import Scheme, apply_matrix, matrices
 
 Load = Callable[[Pointer], Vector]
-
-
-def store_across(
-    matrix: Matrix,
-    lines: Sequence[Sequence[Vector]],
-    target: Pointer,
-    pitches: Sequence[int],
-    dtype: str | None = None,
-) -> None:
-    """Transform across the lines, and store. The `pitches` are across the lines, and along them."""
-    for along, values in enumerate(zip(*lines, strict=True)):
-        for across, result in enumerate(apply_matrix(matrix, values, dtype)):
-            (target + (across * pitches[0] + along * pitches[1])).store(result)
 
 
 class FaceReader:
@@ -39,17 +26,17 @@ class FaceReader:
         corner: Sequence[Int],
     ) -> None:
         self.k, self.schemes, self.tensor = k, schemes, tensor
+        self.corner, self.dilations = corner, dilations
         self.across = int(schemes[0].points > schemes[1].points)
-        self.along, self.dtype = 1 - self.across, schemes[0].input_dtype
-        self.offsets: list[list[Int]] = []
-        self.inside: list[list[Bool]] = []
-        for axis in range(2):
-            size, stride = tensor.shape[2 + axis], tensor.strides[2 + axis]
-            places = [corner[axis] + n * dilations[axis] for n in range(schemes[axis].points)]
-            self.offsets.append([minimum(maximum(at, 0), size - 1) * stride for at in places])
-            self.inside.append([within(at, size) for at in places])
+        self.along = 1 - self.across
+        self.offsets = [
+            [minimum(maximum(at, 0), tensor.shape[2 + axis] - 1) * tensor.strides[2 + axis]
+             for at in self._places(axis)]
+            for axis in range(2)
+        ]  # fmt: skip
+        inside = (within(at, tensor.shape[2 + self.along]) for at in self._places(self.along))
         # Masks, and not flags, which LLVM would turn into a branch round each load.
-        self.masks = [k.first_lanes(choose(each, k.lanes, 0)) for each in self.inside[self.along]]
+        self.masks = [k.first_lanes(choose(each, k.lanes, 0)) for each in inside]
 
     def prefetch(self, start: Pointer) -> None:
         """Ask for a cache line of each pixel of the face at `start`."""
@@ -58,32 +45,44 @@ class FaceReader:
 
     def transform(self, load: Load, start: Pointer, x: Int, target: Pointer) -> None:
         """Write the face that is `x` pixels from `start`."""
-        k, schemes, across = self.k, self.schemes, self.across
-        width, pitch = self.tensor.shape[4], self.tensor.strides[4]
-        pitches = (schemes[1].points * k.lanes, k.lanes)
-        for exists in k.either(within(x, width)):
+        k, (depth, height) = self.k, (scheme.points for scheme in self.schemes[:2])
+        for exists in k.either(within(x, self.tensor.shape[4])):
             if exists:
-                lines = [
-                    self._line(load, start + x * pitch + offset, inside)
-                    for offset, inside in zip(
-                        self.offsets[across], self.inside[across], strict=True
-                    )
-                ]
-                matrix = matrices(schemes[across]).inputs
-                steps = (pitches[across], pitches[self.along])
-                store_across(matrix, lines, target, steps, self.dtype)
+                self._store_across(self._lines(load, start + x * self.tensor.strides[4]), target)
             else:
-                with k.range(schemes[0].points * schemes[1].points) as point:
+                with k.range(depth * height) as point:
                     (target + point * k.lanes).store(k.splat(0))
 
-    def _line(self, load: Load, first: Pointer, inside: Bool) -> list[Vector]:
-        k, offsets = self.k, self.offsets[self.along]
-        results = [k.variable(k.splat(0)) for _ in offsets]
-        with k.when(inside):
-            places = zip(offsets, self.masks, strict=True)
-            values = [mask.select(load(first + offset), 0) for offset, mask in places]
-            matrix = matrices(self.schemes[self.along]).inputs
-            transformed = apply_matrix(matrix, values, self.dtype)
-            for result, value in zip(results, transformed, strict=True):
-                result.value = value
-        return [each.value for each in results]
+    def _places(self, axis: int) -> list[Int]:
+        points = range(self.schemes[axis].points)
+        return [self.corner[axis] + n * self.dilations[axis] for n in points]
+
+    def _lines(self, load: Load, first: Pointer) -> Tensor:
+        """Transform each line of a face onto the stack, since the registers cannot hold all."""
+        k, across, tensor = self.k, self.across, self.tensor
+        count, length = self.schemes[across].points, len(self.masks)
+        lines = Tensor(k.stack(count * length * k.lanes), (), (length * k.lanes, k.lanes))
+        with k.range(count) as line:
+            at = self.corner[across] + line * self.dilations[across]
+            pixels = first + at * tensor.strides[2 + across]
+            for is_inside in k.either(within(at, tensor.shape[2 + across])):
+                results = self._line(load, pixels) if is_inside else [k.splat(0)] * length
+                for point, result in enumerate(results):
+                    lines.at(line, point).store(result)
+        return lines
+
+    def _line(self, load: Load, first: Pointer) -> list[Vector]:
+        places = zip(self.offsets[self.along], self.masks, strict=True)
+        values = [mask.select(load(first + offset), 0) for offset, mask in places]
+        return self._transformed(self.along, values)
+
+    def _store_across(self, lines: Tensor, target: Pointer) -> None:
+        pitches = (self.schemes[1].points * self.k.lanes, self.k.lanes)
+        for point in range(len(self.masks)):
+            values = [lines.at(n, point).load() for n in range(self.schemes[self.across].points)]
+            for n, result in enumerate(self._transformed(self.across, values)):
+                (target + (n * pitches[self.across] + point * pitches[self.along])).store(result)
+
+    def _transformed(self, axis: int, values: Sequence[Vector]) -> list[Vector]:
+        scheme = self.schemes[axis]
+        return apply_matrix(matrices(scheme).inputs, values, scheme.input_dtype)

@@ -65,10 +65,12 @@ class FusedWinograd(Kernel):
         grid, tiles = output.output.shape[2:], stop - first
         self.inputs.emit(k, source, pads, grid, sample, Span(first, stop), band, before, balance)
         panels = (0, self.product.groups * self.product.panels(k.lanes))
-        with self.product.points(k, Span(0, tiling.points), before, tiles) as point:
+        # One register tile is multiplied whole in any case, and a fixed count needs no loop.
+        rows = self.tiles if self.tiles == self.product.tile.rows else tiles
+        with self.product.points(k, Span(0, tiling.points), before, rows) as point:
             total, adds = tiling.sum_of(point)
             left, target = before.moved(point, 0), after.moved(total, 0)
-            self.product.emit(k, left, weights, band, point, target, tiles, panels, adds)
+            self.product.emit(k, left, weights, band, point, target, rows, panels, adds)
         with k.range(tiles) as tile:
             self.outputs.emit(k, after.moved(0, tile), output, place(tile), band)
 

@@ -10,7 +10,6 @@ from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.pitches import LINE_WORDS
 from stridewise.kernels.common.sink import Sink
 from stridewise.kernels.winograd import integers
-from stridewise.kernels.winograd.faces import store_across
 from stridewise.kernels.winograd.tiling import Slots, Tiling
 from stridewise.kernels.winograd.transforms import (
     Matrix,
@@ -93,4 +92,6 @@ class OutputTransform:
                 lines.append(apply_matrix(self._matrix(1), [place.load() for place in places]))
                 for place in places:
                     (place + LINE_WORDS).prefetch()
-            store_across(self._matrix(0), lines, box + face * k.lanes, pitches)
+            for y, values in enumerate(zip(*lines, strict=True)):
+                for z, result in enumerate(apply_matrix(self._matrix(0), values)):
+                    (box + face * k.lanes + dot((z, y), pitches[:2])).store(result)
