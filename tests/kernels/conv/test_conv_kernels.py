@@ -1,12 +1,14 @@
 import contextlib
+import math
 
 import numpy as np
 import pytest
 
-from conv_cases import check_conv, small_integers
+from conv_cases import check_conv, small_integers, weight_shape
 from harness import channels_last, check, kernels_of, noise
-from stridewise.graph import Conv, Elementwise
+from stridewise.graph import Conv, ConvTranspose, Elementwise, GroupNorm
 from stridewise.kernels.conv.multiply import BFLOAT16
+from workloads.notation import Layer
 from workloads.plans import multiplying_in, preferring
 
 CASES = {
@@ -89,6 +91,34 @@ def test_bfloat16_pairs_on_each_target(text, target):
         (call,) = check_conv(text, target=target, precision="bfloat16", winograd=False).calls
     assert "bfloat16" in call.detail
     assert ("emulated" in call.detail) != target.isa.has_bfloat16_dot
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2x40x3x4x13 o71 k2 s2 t",
+        "3x40x11 o24 k3 s3 t",
+        "2x40x5x1 o24 k2 s2 t",
+        "2x48x3x1x7 o42 g2 k2x3x1 s2x3x1 t",
+        "1x3000x2x3 o40 k2 s2 t",
+    ],
+)
+def test_phases_whose_windows_abut_run_at_once(text, target):
+    (call,) = check_conv(text, target=target).calls
+    assert "phases at once" in call.detail
+    layer = Layer.parse(text)
+    assert call.flops == 2 * math.prod(layer.shape) * math.prod(weight_shape(layer)[1:])
+
+
+def test_phases_at_once_share_a_norms_statistics_and_add_a_skip_connection(target):
+    def layer(builder, x, weight, skip, scale):
+        y = builder.add(ConvTranspose((2, 2), (1, 1), (0, 0), (0, 0)), x, weight)
+        joined = builder.add(Elementwise("add"), y, skip)
+        return builder.add(GroupNorm(0, 1e-5), joined, scale, scale)
+
+    x, skip = channels_last(noise(2, 40, 9, 11)), channels_last(noise(2, 70, 18, 22))
+    program = check(layer, x, noise(40, 70, 2, 2), skip, noise(70), target=target)
+    assert any("4 phases at once" in call.detail for call in program.calls)
 
 
 @pytest.mark.parametrize("groups", [1, 3, 24])

@@ -1,5 +1,6 @@
 """Convolution as a blocked matrix product of pixels by packed weights. It is also MatMul."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -48,6 +49,8 @@ class Direct(Kernel):
     """Requests for the next block of weights, in `UNROLL` steps."""
     row_prefetches: int
     """Requests for the next block of an input that is one matrix, in as many steps."""
+    phases: tuple[int, ...] = (1, 1, 1)
+    """The box of outputs that each pixel makes. Neighbouring panels make its phases in turn."""
 
     def emit(
         self,
@@ -112,10 +115,13 @@ class _Task:
         self.channels = sum(reader.piece.channels for reader in self.loader.readers)
         outputs = self.kernel.out_channels
         self.outputs: Int = self.sink.output.shape[1] if outputs == FREE else outputs
-        self.taps = self.weights.shape[3]
+        self.taps, self.phases = self.weights.shape[3], math.prod(self.kernel.phases)
 
     def channel(self, panel: Int) -> Int:
-        return self.group * self.outputs + minimum(panel * self.width, self.outputs)
+        return self.group * self.outputs + minimum(self._first_output(panel), self.outputs)
+
+    def _first_output(self, panel: Int) -> Int:
+        return panel // self.phases * self.width
 
     def run_block(self, start: Int, pixels: Int) -> None:
         k, block = self.k, self.block
@@ -132,7 +138,7 @@ class _Task:
 
     def _lane_counts(self, panel: Int) -> Iterator[list[int]]:
         """A branch on the real lanes in each of a panel's vectors."""
-        k, first = self.k, panel * self.width
+        k, first = self.k, self._first_output(panel)
         if isinstance(self.outputs, int):
             for width in k.piece(first, self.outputs, self.width):
                 yield lane_counts(width, k.lanes)
@@ -155,10 +161,10 @@ class _Task:
         per_tap = shape.multiply.weight_rows(self.channels)
         weights = self._weights(panel) + (tap * per_tap + c // per_word) * self.width
         weights_ahead = self._weights_ahead(weights, panel, taps * depth, pixels, is_last)
-        first_output = (self.sample, self.group, panel * self.width)
+        first_output = (self.sample, self.group, self._first_output(panel))
         starts = starting_sums(k, self.zero_terms, first_output, len(counts))
         with k.range(0, pixels, shape.rows) as row:
-            tile, first = new_tile(k, shape, counts), self._position(start + row)
+            tile, first = new_tile(k, shape, counts), self._position(start + row, panel)
             tile.start_from(starts)
             carried = k.scratch + self.kernel.staged_words(k.lanes)
             carried += ((panel - self.panels[0]) * block.pixels + row) * self.width
@@ -213,30 +219,36 @@ class _Task:
         return [prefetch.row_prefetcher(first, tensor.strides[4], rows, depth, per_word)]
 
     def _is_flat(self) -> bool:
-        return all(is_constant(size, 1) for size in self.sink.output.shape[2:4])
+        return self.phases == 1 and all(is_constant(n, 1) for n in self.sink.output.shape[2:4])
 
-    def _position(self, pixel: Int) -> Position:
-        """Where a pixel lies. A flat output has all its pixels along the width."""
+    def _position(self, pixel: Int, panel: Int) -> Position:
+        """Where a panel writes a pixel. A flat output has all its pixels along the width."""
         if self._is_flat():
             return self.sample, 0, 0, pixel
-        later, d, h, w = unravel(pixel, (1, *self.sink.output.shape[2:]))
+        steps = self.kernel.phases
+        grid = (size // step for size, step in zip(self.sink.output.shape[2:], steps, strict=True))
+        later, *cell = unravel(pixel, (1, *grid))
+        phase = unravel(panel % self.phases, steps)
+        d, h, w = (at * step + n for at, step, n in zip(cell, steps, phase, strict=True))
         return self.sample + later, d, h, w
 
     def _prefetch_output(self, first: Position, panel: Int, counts: list[int]) -> None:
         """Prefetch a tile's outputs, as if they never passed the end of a line of pixels."""
         lanes, per_line = self.k.lanes, CACHE_LINE // ITEM_BYTES[self.sink.output.dtype]
         for row in range(self.tile.rows):
+            place = (*first[:3], first[3] + row * self.kernel.phases[2])
             for lane in range(0, len(counts) * lanes, max(per_line, lanes)):
-                self.sink.prefetch((*first[:3], first[3] + row), self.channel(panel) + lane)
+                self.sink.prefetch(place, self.channel(panel) + lane)
 
     def _write(
         self, tile: RegisterTile, pixel: Int, first: Position, valid: Int, panel: Int
     ) -> None:
-        fits = self._is_flat() or first[3] + self.tile.rows <= self.sink.output.shape[4]
+        step, width = self.kernel.phases[2], self.sink.output.shape[4]
+        fits = self._is_flat() or first[3] + (self.tile.rows - 1) * step < width
         with self.sink.channels(self.channel(panel), tile.counts) as writer:
             for is_one_line in self.k.either(fits):
                 if is_one_line:
-                    writer.put_run(first, tile.results, valid)
+                    writer.put_run(first, tile.results, valid, step)
                 else:
                     for row, sums in tile.each_row(valid):
-                        writer.put(self._position(pixel + row), sums)
+                        writer.put(self._position(pixel + row, panel), sums)

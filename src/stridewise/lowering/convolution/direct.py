@@ -24,7 +24,7 @@ from stridewise.lowering.convolution.packing import BAND, DEPTH, HEIGHT, PANEL, 
 from stridewise.lowering.convolution.problem import ConvPlan, Geometry, Problem
 from stridewise.lowering.convolution.quantized.multiplies import integer_multiplies, zero_terms
 from stridewise.lowering.costs import even_share
-from stridewise.lowering.kernel_arguments import flattened, is_flat
+from stridewise.lowering.kernel_arguments import flattened
 from stridewise.lowering.launch import Launch, PlannedCall
 
 SMALL_BLOCK_PIXELS = 48
@@ -58,8 +58,12 @@ class DirectPlan(ConvPlan):
         flat = partial(flattened, with_samples=not geometry.samples_apart)
         is_gathered = spec.loading.has_window
         source, sink = problem.source if is_gathered else problem.source.changed(flat), problem.sink
-        if is_flat(sink.views, with_samples=False):
+        spans = [(PANEL,), (DEPTH, HEIGHT, WIDTH)]
+        if math.prod(spec.phases) > 1:
+            spans = [(PANEL, DEPTH, HEIGHT, WIDTH), ()]
+        elif geometry.writes_matrix:
             sink = sink.changed(flat)
+        weights = packing.merged(packed, *owner, *spans)
         depth = (geometry.taps, sum(piece.channels for piece in spec.pieces))
         is_whole = (spec.block.taps, spec.block.channels) == depth
         carried = 0 if is_whole else spec.block.pixels * self.task_panels * width
@@ -69,13 +73,13 @@ class DirectPlan(ConvPlan):
         cuts = [(1, geometry.runs), (self.task_pixels, pixels), (1, geometry.groups)]
         launch = Launch.split(
             spec,
-            [*cuts, (self.task_panels, packed.shape[PANEL])],
+            [*cuts, (self.task_panels, weights.shape[2])],
             self.cycles,
             outermost=(2 if geometry.groups > 1 else 3) if self.weights_outermost else None,
             scratch=4 * (spec.staged_words(lanes) + carried),
             source=source.argument(),
             sink=problem.sink_argument(ceil_div(pixels, self.task_pixels), sink),
-            weights=packing.merged(packed, *owner, (PANEL,), (DEPTH, HEIGHT, WIDTH)).counting(2),
+            weights=weights.counting(2),
             zero_terms=zero_terms(context, problem, self.multiply, width),
             balance=balance and packing.merged(balance, *owner),
             grid=geometry.outputs if is_gathered else None,
@@ -178,13 +182,15 @@ def _plans(
     """Each way to cut the work, with its cost on so many cores."""
     lanes, item = target.lanes, ITEM_BYTES[tile.multiply.weight_dtype]
     rows, copies = geometry.pixels // geometry.runs, geometry.runs * geometry.groups
-    vectors = ceil_div(geometry.out_channels, lanes)
-    panels, depth = ceil_div(vectors, tile.columns), geometry.channels * geometry.taps
+    vectors, phases = ceil_div(geometry.out_channels, lanes), math.prod(geometry.phases)
+    panels, depth = phases * ceil_div(vectors, tile.columns), geometry.channels * geometry.taps
     taps, channels = _depth_block(geometry, target, tile)
     live = geometry.live_share(0) * geometry.live_share(1) * geometry.live_share(2, tile.rows)
     finishing = COSTS.store + costs.formula_cycles(geometry.epilogue)
     finishing += geometry.taps * live * tiles.unscaling_cycles(tile.multiply, geometry.channels)
-    arithmetic = copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
+    arithmetic = (
+        phases * copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
+    )
     if loading is Loading.INDIRECT:
         arithmetic += copies * rows * panels * geometry.taps * COSTS.indirect_row
     steps = copies * ceil_div(rows, tile.rows) * panels * tile.multiply.words(depth) * live
@@ -193,7 +199,7 @@ def _plans(
     staging += copies * rows * geometry.taps * live * rewriting
     input_bytes = geometry.samples * math.prod(geometry.inputs) * geometry.channels
     input_bytes *= 1 if geometry.integers else 4
-    weight_bytes = vectors * lanes * depth * item
+    weight_bytes = phases * vectors * lanes * depth * item
     unit = CACHE_LINE if tile.multiply.is_split else lanes
     row_bytes = taps * round_up(channels, unit) * ITEM_BYTES[tile.multiply.staged.input_dtype]
     most_rows = max(target.l2_bytes // 4 // row_bytes, tile.rows)
@@ -208,7 +214,8 @@ def _plans(
     prefetches_rows = rows > STREAMING_ROWS and is_one_matrix
     is_copied = loading in (Loading.COPIED, Loading.GATHERED) or tile.multiply.is_split
     stays_long = geometry.pixels >= LONG_STAY_ROWS * COSTS.cores
-    for task_panels in {ceil_div(panels, 1 << halvings) for halvings in range(8)}:
+    # A task takes all phases of its channels, so that it alone sums their statistics.
+    for task_panels in {round_up(ceil_div(panels, 1 << n), phases) for n in range(8)}:
         task_weights = weight_bytes * task_panels // panels
         carry_rows = target.l2_bytes // 4 // (task_panels * tile.columns * lanes * 4)
         is_resident = task_weights <= target.l2_bytes // 2
@@ -237,7 +244,7 @@ def _plans(
                 ceil_div(tile.rows, task_panels * ROUNDS_PER_LINE) * prefetches_rows,
             )
             cycles += steps / UNROLL * sum(ahead) * COSTS.prefetch
-            spec = Direct(*fused, tile, block, loading, *ahead)
+            spec = Direct(*fused, tile, block, loading, *ahead, geometry.phases)
             cycles = costs.with_imbalance(cycles, tasks, cores)
             cycles += geometry.rescaling_cycles(tile.multiply)
             cuts = (task_pixels, task_panels, outermost, tasks)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stridewise.base.dtypes import FLOATS, ITEM_BYTES
 from stridewise.base.rounding import ceil_div
-from stridewise.base.tracing import estimate, is_traced, pinned
+from stridewise.base.tracing import IndexRange, estimate, is_traced, pinned
 from stridewise.codegen.kernel import SCRATCH_BASE
 from stridewise.graph.operators.fused import Formula
 from stridewise.kernels.common.source import InputPiece
@@ -99,6 +99,8 @@ class Geometry(NamedTuple):
     integers: Integers | None = None
     writes_matrix: bool = False
     """Whether the output's pixels are evenly spaced."""
+    phases: Triple = (1, 1, 1)
+    """How many such layers share the input along each axis, and take turns in the output."""
 
     @property
     def channels(self) -> int:
@@ -215,6 +217,8 @@ class Problem:
     """Whether it is a part of one task, and so must be a single launch on one thread."""
     is_product: bool = False
     """Whether it is a matrix product, whose numbers of channels may be free."""
+    phases: Triple = (1, 1, 1)
+    """The box of outputs that each pixel makes, if each tap is a phase of a transposed layer."""
 
     @property
     def groups(self) -> int:
@@ -222,7 +226,7 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.sink.view.size * math.prod(self.weights.shape[2:])
+        return 2 * self.sink.view.size * math.prod(self.weights.shape[2:]) // math.prod(self.phases)
 
     def sink_argument(self, parts: int, sink: Output | None = None) -> Argument:
         statistics = self.new_statistics and self.new_statistics(parts)
@@ -233,7 +237,8 @@ class Problem:
 
     @cached_property
     def geometry(self) -> Geometry:
-        first, output = self.source.first, self.sink.view
+        first, sink = self.source.first, self._first_phase()
+        output = sink.view
         views = [view for piece in self.source.views for view in piece]
         is_channels_last = all(piece[0].is_unit(1) for piece in self.source.views)
         is_pointwise = self.window == Window() and first.shape[2:] == output.shape[2:]
@@ -245,7 +250,7 @@ class Problem:
         is_plain &= is_traced(pitch) or pitch == 0 or pitch % CACHE_WAY_BYTES != 0
         steps = (first.offset, self.weights.shape[2], *first.strides[::4])
         is_aligned = all(step * ITEM_BYTES[first.dtype] % 4 == 0 for step in steps)  # whole words
-        joined = [*self.sink.views, *(views if is_matrix else ())]
+        joined = [*sink.views, *(views if is_matrix else ())]
         must_part = self.new_statistics is not None or self.weights_per_sample
         # Samples of one pixel could make one row, but a prologue's operands are read once a row.
         operands = [view for piece in self.source.views for view in piece[1:]]
@@ -274,8 +279,16 @@ class Problem:
             has_free_depth=self.is_product and is_traced(first.shape[1]),
             has_free_outputs=self.is_product and is_traced(self.weights.shape[1]),
             integers=integers,
-            writes_matrix=is_flat(self.sink.views, with_samples=False),
+            writes_matrix=is_flat(sink.views, with_samples=False),
+            phases=self.phases,
         )
+
+    def _first_phase(self) -> Output:
+        if math.prod(self.phases) == 1:
+            return self.sink
+        axes = zip(self.sink.view.shape[2:], self.phases, strict=True)
+        places = [IndexRange.between(0, size, step) for size, step in axes]
+        return self.sink.changed(lambda view: view.sliced(2, *places))
 
     def _integers(self) -> Integers | None:
         (x, *zero), weights = self.source.views[0], self.weights

@@ -8,12 +8,14 @@ from dataclasses import replace
 from operator import methodcaller
 from typing import NamedTuple, cast
 
+from stridewise.base.dtypes import FLOATS
 from stridewise.base.tracing import IndexRange, estimate
 from stridewise.graph import Conv, ConvTranspose, Node
 from stridewise.graph.operators.fused import as_fused
 from stridewise.lowering import kernel_arguments
 from stridewise.lowering.context import Context
-from stridewise.lowering.convolution.choice import CANDIDATES, choose, planned_calls
+from stridewise.lowering.convolution.choice import CANDIDATES, DIRECT, choose, planned_calls
+from stridewise.lowering.convolution.direct import DirectPlan
 from stridewise.lowering.convolution.problem import Problem, Window
 from stridewise.lowering.kernel_arguments import three_axes
 from stridewise.lowering.launch import interleaved
@@ -48,10 +50,25 @@ def lower_conv_transpose(context: Context, node: Node) -> None:
     whole = replace(whole, source=source_of(context, node))
     able = PLANAR_PHASE_CANDIDATES if in_planes else PHASE_CANDIDATES
     choices = [(phase, choose(context, phase.geometry, able)) for phase in _phases(whole)]
+    phases = f"{len(choices)} phases"
+    if isinstance(choices[0][1].plan, DirectPlan) and _phases_share_rows(whole):
+        joint = replace(whole, window=Window(), phases=whole.window.strides)
+        choices, phases = [(joint, choose(context, joint.geometry, [DIRECT]))], f"{phases} at once"
     calls = [call for phase, choice in choices for call in planned_calls(context, phase, choice)]
     _, *others = dict.fromkeys(choice.plan.title for _, choice in choices)
-    detail = ", ".join([f"{len(calls)} phases", f"{calls[0].kernel} {calls[0].detail}", *others])
+    detail = ", ".join([phases, f"{calls[0].kernel} {calls[0].detail}", *others])
     context.add(replace(interleaved(calls), kernel="transposed", detail=detail))
+
+
+def _phases_share_rows(whole: Problem) -> bool:
+    """Whether each pixel alone makes a box of outputs, so that one copy of it serves all phases.
+
+    Codes need no copy, and their zero point has other terms in each phase.
+    """
+    strides, inputs, outputs = whole.window.strides, whole.source.first, whole.sink.view
+    boxes = tuple(size * stride for size, stride in zip(inputs.shape[2:], strides, strict=True))
+    windows_abut = whole.window == Window(strides, strides) and outputs.shape[2:] == boxes
+    return windows_abut and whole.weights.dtype in FLOATS
 
 
 def problem_of(context: Context, node: Node, *, in_place: bool = True) -> Problem:
