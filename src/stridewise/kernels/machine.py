@@ -118,6 +118,7 @@ class MachineCosts:
     winograd_words_ahead: int = 2048  # into L2, at the least
     rows_ahead: int = 4
     squares_ahead: int = 2
+    parts_ahead: int = 8
 
 
 COSTS = MachineCosts()

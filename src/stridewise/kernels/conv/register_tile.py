@@ -14,6 +14,9 @@ class TileShape(NamedTuple):
     columns: int
     """Vectors across a panel of packed weights."""
     multiply: Multiply = FLOAT32
+    reads_streams: bool = False
+    """Whether each step of a round has its own part of the depth. Several streams of weights come
+    from memory sooner than one, since the CPU fetches only so far ahead in each."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} {self.multiply.label}".removesuffix(" float32")
@@ -89,8 +92,11 @@ class RegisterTile:
         """
         rows, weights = [row.cast("float32") for row in rows], weights.cast("float32")
         for first, steps in self._stretches(depth, leftover):
-            pixels, panel = [row + first for row in rows], weights + first * self.panel_width
             for step in range(steps):
+                start = first
+                if self.shape.reads_streams and steps == UNROLL:
+                    start = first // UNROLL + step * (depth // UNROLL - 1)
+                pixels, panel = [row + start for row in rows], weights + start * self.panel_width
                 self._step([pixel + step for pixel in pixels], panel + step * self.panel_width)
                 if not is_hot:
                     self.fetch_ahead(panel, step)

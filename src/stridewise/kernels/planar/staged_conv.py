@@ -1,5 +1,6 @@
 """What the convolutions that stage their input row by row have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from stridewise.kernels.common.loops import Span
 from stridewise.kernels.common.sink import Position, SinkArguments
 from stridewise.kernels.common.source import InputPiece, SourceArguments, readers
 from stridewise.kernels.conv.operand_loaders import WindowArguments
+from stridewise.kernels.conv.prefetch import UNROLL
 from stridewise.kernels.conv.register_tile import TileShape
 from stridewise.kernels.planar.prefetch import PrefetchQueue
 from stridewise.kernels.planar.sink import PlanarSink
@@ -68,7 +70,13 @@ class StagedConv(Kernel, ABC):
     scheme: Scheme
     """Winograd's scheme along the depth. One with a single output is the plain sum."""
     prefetches: int = 1
-    """The lines that a tile prefetches for each line of input that it reads."""
+    """The cache lines that a tile prefetches in each round of its loop."""
+
+    @property
+    def lines_per_round(self) -> int:
+        """The lines of input that one round reads. A lone tap has too little work for a round."""
+        channels = sum(piece.channels for piece in self.pieces)
+        return math.gcd(channels, UNROLL) if self.taps[2].size == 1 else 1
 
     @property
     def transforms(self) -> bool:
@@ -145,11 +153,13 @@ class StagedConv(Kernel, ABC):
         for depth_tap, plane in staging.live_planes(row.depth, point):
             lines = staging.line(plane, row.height, 0) + x
             factors = panel + depth_tap * (self.taps[1].size * channels * width * outputs)
-            with row.k.range(live.start * channels, live.stop * channels) as number:
+            per_round = self.lines_per_round
+            with row.k.range(live.start * channels, live.stop * channels, per_round) as first:
                 staging.queue.step()
-                line = lines + number * staging.line_pitch
-                for tap, offset in staging.width_taps(self.most_unrolled_taps):
-                    yield line + offset, factors + (number * width + tap) * outputs
+                for number in (first + n for n in range(per_round)):
+                    line = lines + number * staging.line_pitch
+                    for tap, offset in staging.width_taps(self.most_unrolled_taps):
+                        yield line + offset, factors + (number * width + tap) * outputs
 
     def _end_sums(self, row: Row, stop_channel: Int) -> None:
         """After a row's last panel, prefetch the lines that its tiles have not got to."""

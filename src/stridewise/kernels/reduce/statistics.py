@@ -6,6 +6,7 @@ from stridewise.base.rounding import ceil_div
 from stridewise.codegen import Emitter, Int, Kernel, Tensor, Vector, is_constant, minimum, unravel
 from stridewise.codegen.scalars import maximum
 from stridewise.kernels.common.moments import Accumulator, Moment, PartialSums
+from stridewise.kernels.machine import COSTS
 from stridewise.kernels.tasks import Splits, share_of
 
 VECTORS_AT_A_TIME = 2
@@ -58,6 +59,9 @@ def _mean_and_variance(
     origin = read(0, Moment.ORIGIN)
     pixels, total, squares = (k.variable(origin.like(0)) for _ in range(3))
     with k.range(statistics.shape[1]) as part:
+        for moment in Moment:  # The parts lie too far apart for the CPU to fetch them in time.
+            later = minimum(part + COSTS.parts_ahead, statistics.shape[1] - 1)
+            PartialSums(k, statistics, sample, later).at(moment, channel).prefetch()
         own, shift = read(part, Moment.SUM), read(part, Moment.ORIGIN) - origin
         moved = own + shift * read(part, Moment.COUNT)
         pixels.value += read(part, Moment.COUNT)

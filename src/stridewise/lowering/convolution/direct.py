@@ -34,7 +34,7 @@ NARROW_PANEL = 4
 MOST_INDIRECT_ROWS = 8
 """Each row of such a tile keeps its address in a general register."""
 STREAMING_ROWS = 2
-"""The most rows that leave too little arithmetic to hide a prefetch of weights that are in L2."""
+"""The most rows that leave too little arithmetic to hide a prefetch of the weights behind."""
 LONG_STAY_ROWS = 384
 """The rows for each core at which one wait for weights that stay in L2 costs little."""
 
@@ -209,9 +209,11 @@ def _plans(
     kernel = "direct" if loading.has_window else "pointwise"
     detail = f"{tile} {loading.value}"
     all_weights, moved = weight_bytes * geometry.groups, input_bytes * geometry.groups
-    prefetches_weights = rows > STREAMING_ROWS or all_weights > COSTS.cores * target.l2_bytes
+    prefetches_weights = rows > STREAMING_ROWS
+    if not prefetches_weights and all_weights > COSTS.cores * target.l2_bytes:
+        tile = tile._replace(reads_streams=True)
     is_one_matrix = not loading.has_window and len(geometry.pieces) == 1
-    prefetches_rows = rows > STREAMING_ROWS and is_one_matrix
+    prefetches_rows = prefetches_weights and is_one_matrix
     is_copied = loading in (Loading.COPIED, Loading.GATHERED) or tile.multiply.is_split
     stays_long = geometry.pixels >= LONG_STAY_ROWS * COSTS.cores
     # A task takes all phases of its channels, so that it alone sums their statistics.

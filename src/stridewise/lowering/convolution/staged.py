@@ -143,7 +143,7 @@ def _prefetches(geometry: Geometry, target: Target, spec: StagedConv) -> int:
     planes = scheme.points if spec.transforms else min(deep)
     words = planes * min(down) * across.stride * geometry.channels
     words += scheme.outputs * geometry.out_channels * (geometry.output_step or 1)
-    rounds = scheme.points * down.size * geometry.channels
+    rounds = scheme.points * down.size * geometry.channels // spec.lines_per_round
     rounds *= ceil_div(geometry.out_channels, channels)
     return min(ceil_div(4 * words * pixels, rounds * CACHE_LINE), BATCH)
 
