@@ -6,7 +6,7 @@ from stridewise.codegen import Emitter, Int, Pointer
 from stridewise.kernels.conv.multiply import FLOAT32
 from stridewise.kernels.conv.prefetch import Prefetcher
 from stridewise.kernels.conv.register_tile import RegisterTile, TileShape
-from stridewise.kernels.scaled.rows import STEP_WORDS
+from stridewise.kernels.scaled.rows import STEPS
 
 
 class ScaledTile(RegisterTile):
@@ -39,6 +39,6 @@ class ScaledTile(RegisterTile):
             columns = range(0, len(self.counts) * k.lanes, k.lanes)
             column_steps = [(weights + (depth * width + column)).load() for column in columns]
             for row, (totals, sums) in enumerate(zip(self._sums, part.sums, strict=True)):
-                row_step = (rows[0] + (row - STEP_WORDS)).broadcast()
+                row_step = (rows[0] + (row + STEPS)).broadcast()
                 for total, narrow, step in zip(totals, sums, column_steps, strict=True):
                     total.value = (limits.widen(narrow) * step).fma(row_step, total.value)

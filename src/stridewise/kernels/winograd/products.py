@@ -44,15 +44,21 @@ class Product:
     def points(self, k: Emitter, span: Span, inputs: Slots, tiles: Int) -> Iterator[Int]:
         """A loop over points that are ready to be multiplied.
 
-        Each is scaled a turn ahead, so that the product before it hides the wait for its steps.
+        Each is measured a turn ahead, so that the product before it hides the wait for its scales.
         """
         if not self.tile.multiply.is_scaled:
             with k.range(span.start, span.stop) as point:
                 yield point
             return
         with k.range(span.start, span.stop + 1) as ahead:
-            with k.when(ahead < span.stop):
-                self._scale(k, inputs, ahead, tiles, has_next=ahead + 1 < span.stop)
+            with k.when(ahead > span.start), self._rows(k, inputs, ahead - 1, tiles) as rows:
+                self._scaled_rows.convert(k, *rows)
+            with k.when(ahead < span.stop), self._rows(k, inputs, ahead, tiles) as rows:
+                self._scaled_rows.measure(k, *rows)
+                # Measuring has too little arithmetic to hide its waits for L2.
+                with k.when(ahead + 1 < span.stop), k.range(0, self.group_inputs, LINE_WORDS) as n:
+                    for source in rows[0]:
+                        (source + inputs.pitch + n).prefetch()
             with k.when(ahead > span.start):
                 yield ahead - 1
 
@@ -101,15 +107,15 @@ class Product:
                             tile.add(target, outputs.row)
                     tile.store(target, outputs.row, exact=self.groups > 1)
 
-    def _scale(self, k: Emitter, inputs: Slots, point: Int, tiles: Int, has_next: Bool) -> None:
+    @contextmanager
+    def _rows(
+        self, k: Emitter, inputs: Slots, point: Int, tiles: Int
+    ) -> Iterator[tuple[list[Pointer], Pointer]]:
+        """A loop over a point's register tiles: their rows in float32, and the scaled ones."""
         with k.range(self.groups) as group, k.range(0, tiles, self.tile.rows) as row:
             first = inputs.at(point, row) + group * self.group_inputs
             sources = [first + n * inputs.row for n in range(self.tile.rows)]
-            self._scaled_rows.write(k, sources, self._scaled(k, point, group, row))
-            # Scaling has too little arithmetic to hide its waits for L2.
-            with k.when(has_next), k.range(0, self.group_inputs, LINE_WORDS) as line:
-                for source in sources:
-                    (source + inputs.pitch + line).prefetch()
+            yield sources, self._scaled(k, point, group, row)
 
     def _scaled(self, k: Emitter, point: Int, group: Int, row: Int) -> Pointer:
         """The scaled rows of a register tile. Even and odd points take turns in two places."""

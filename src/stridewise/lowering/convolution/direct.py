@@ -188,9 +188,8 @@ def _plans(
     live = geometry.live_share(0) * geometry.live_share(1) * geometry.live_share(2, tile.rows)
     finishing = COSTS.store + costs.formula_cycles(geometry.epilogue)
     finishing += geometry.taps * live * tiles.unscaling_cycles(tile.multiply, geometry.channels)
-    arithmetic = (
-        phases * copies * tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
-    )
+    arithmetic = tiles.product_cycles(tile, rows, vectors, depth * live, finishing)
+    arithmetic *= phases * copies
     if loading is Loading.INDIRECT:
         arithmetic += copies * rows * panels * geometry.taps * COSTS.indirect_row
     steps = copies * ceil_div(rows, tile.rows) * panels * tile.multiply.words(depth) * live
