@@ -1,5 +1,6 @@
 import contextlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,6 +120,13 @@ def test_phases_at_once_share_a_norms_statistics_and_add_a_skip_connection(targe
     x, skip = channels_last(noise(2, 40, 9, 11)), channels_last(noise(2, 70, 18, 22))
     program = check(layer, x, noise(40, 70, 2, 2), skip, noise(70), target=target)
     assert any("4 phases at once" in call.detail for call in program.calls)
+
+
+@pytest.mark.parametrize("text", ["1x403x1 o530", "2x22x1 o9000", "1x45x3x3 o530 k3"])
+def test_one_or_two_pixels_read_weights_that_outgrow_l2_in_streams(text, target):
+    small = replace(target, l2_bytes=256 << 10)
+    (call,) = check_conv(text, target=small, winograd=False).calls
+    assert "in streams" in call.detail
 
 
 @pytest.mark.parametrize("groups", [1, 3, 24])

@@ -4,8 +4,9 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import round_up
-from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor, Vector
+from stridewise.codegen import CACHE_LINE, Bool, Emitter, Int, Pointer, Tensor, Vector
 from stridewise.codegen.scalars import choose, dot, minimum, within
 from stridewise.kernels.common.loops import Span
 from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
@@ -29,7 +30,7 @@ class _Run(NamedTuple):
     leap: Int
     """The elements from its first input to that of the run that is read next."""
     opens_line: Bool
-    """Whether it begins a line's worth of float32 channels. Only such a vector prefetches."""
+    """Whether it begins a cache line's worth of channels. Only such a vector prefetches."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +74,18 @@ class InputTransform:
             moves = (following[0] - later, 0, *map(operator.sub, following[1], corner))
             for reader in readers(k, self.pieces, source):
                 tensor, channels = reader.tensor, reader.piece.channels
+                per_line = CACHE_LINE // ITEM_BYTES[tensor.dtype]
+                span = max(group, per_line)
                 faces = FaceReader(k, self.tiling.schemes, self.tiling.dilations, tensor, corner)
                 with k.range(0, channels, group) as start, k.range(length) as tile:
                     slots = target.moved(0, first - tiles.start + tile)
-                    # After these channels come the run's next ones, or else the next run's first.
-                    leap = choose(
-                        start + group < channels, group, dot(moves, tensor.strides) - start
-                    )
                     with k.range(start, minimum(start + group, channels), per_vector) as channel:
                         box = boxes + (channel - start) // per_lane * self.tiling.points
                         place = (sample + later, band * channels + channel)
-                        opens_line = per_vector >= LINE_WORDS or channel % LINE_WORDS <= 0
+                        opens_line = per_vector >= per_line or channel % per_line <= 0
+                        # After these channels come the run's next, or else the next run's first.
+                        ends = start // span * span + span >= channels
+                        leap = choose(ends, dot(moves, tensor.strides) - start, span)
                         for count in k.piece(channel, channels, per_vector):
                             if self.tiling.is_exact:
                                 load = integers.pair_loader(reader, count)

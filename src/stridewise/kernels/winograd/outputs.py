@@ -85,13 +85,16 @@ class OutputTransform:
     ) -> None:
         """Read each face from the slots, and transform it along height and depth."""
         planes, rows, faces = map(len, self.kept_points)
+        # The vectors of a cache line take turns to prefetch the next line of each row of points.
+        turns = math.gcd(LINE_WORDS // k.lanes, rows)
+        turn = channel // k.lanes % turns
         with k.range(faces) as face:
             first, lines = source.at(face, 0).cast(box.dtype) + channel, []
             for z in range(planes):
                 places = [first + (z * rows + y) * faces * source.pitch for y in range(rows)]
                 lines.append(apply_matrix(self._matrix(1), [place.load() for place in places]))
-                for place in places:
-                    (place + LINE_WORDS).prefetch()
+                for place in places[::turns]:
+                    (place + (turn * faces * source.pitch + LINE_WORDS)).prefetch()
             for y, values in enumerate(zip(*lines, strict=True)):
                 for z, result in enumerate(apply_matrix(self._matrix(0), values)):
                     (box + face * k.lanes + dot((z, y), pitches[:2])).store(result)

@@ -210,7 +210,7 @@ def _plans(
     all_weights, moved = weight_bytes * geometry.groups, input_bytes * geometry.groups
     prefetches_weights = rows > STREAMING_ROWS
     if not prefetches_weights and all_weights > COSTS.cores * target.l2_bytes:
-        tile = tile._replace(reads_streams=True)
+        tile, detail = tile._replace(reads_streams=True), f"{detail}, in streams"
     is_one_matrix = not loading.has_window and len(geometry.pieces) == 1
     prefetches_rows = prefetches_weights and is_one_matrix
     is_copied = loading in (Loading.COPIED, Loading.GATHERED) or tile.multiply.is_split

@@ -93,7 +93,7 @@ def _tile(target: Target, samples: int, outputs: int) -> TileShape:
     """The register tile that takes so many samples through a product soonest."""
 
     def cycles(tile: TileShape) -> float:
-        rows, columns, _ = tile
+        rows, columns = tile.rows, tile.columns
         loads = (rows + columns) / COSTS.loads_per_cycle
         step = max(rows * columns / COSTS.fmas_per_cycle, loads, COSTS.fma_latency)
         step += COSTS.hidden_load * (rows + columns) + COSTS.l2_vector * columns
