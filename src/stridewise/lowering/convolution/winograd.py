@@ -254,6 +254,9 @@ class _Estimate:
         target, runs = self.target, self.geometry.runs
         blocks = runs * ceil_div(self.count // runs, block)
         arithmetic = runs * self._product_cycles(tile, self.count // runs)
+        if block > tile.rows:
+            products = self.tiling.points * self.geometry.groups * self.count / tile.rows
+            arithmetic += products * ceil_div(self.vectors, tile.columns) * COSTS.winograd_loop
         slots = max(self._slot_bytes(block))
         room = target.l2_bytes * (COSTS.l2_band_share if self.bands > 1 else 1)
         missing = costs.miss_share((slots + self.band_bytes) / room, COSTS.l2_miss_ramp)
