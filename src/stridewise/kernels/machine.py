@@ -76,7 +76,7 @@ class MachineCosts:
     winograd_output: float = 0.8
     winograd_write: float = 30  # for each tile
     winograd_locate: float = 80  # for each tile
-    winograd_loop: float = 8  # for each register tile, in a task that has several
+    winograd_loop: float = 8  # for each scaled register tile, in a task that has several
     staging_trips: float = 2.5  # a staged slot is fetched, evicted, and read by another core
     pack_weight: float = 1.0  # for each weight that is read
     pack_word: float = 0.25  # for each word that is written

@@ -13,9 +13,9 @@ from enum import IntEnum
 from stridewise.codegen import Emitter, Index, Int, Kernel, Pointer, minimum, system
 from stridewise.runtime.loop import LINE, Field, call_function, join
 
-LINGERING_YIELDS = 200
-"""How long a helper stays awake for the next run: about the time to wake a thread.
-That is far longer than the gap between two calls."""
+LINGERING_YIELDS = 1000
+"""How long a helper stays awake for the next run: a few times as long as waking it takes.
+That spans the gap between two calls, even when a net has pushed Python out of the caches."""
 
 WAKES_PER_THREAD = 4
 """Threads wake each other in a tree, so that the caller does not make a system call for each."""

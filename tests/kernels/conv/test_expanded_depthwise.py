@@ -100,6 +100,23 @@ def test_rows_of_one_pixel(text, is_one_plane):
         check_block(text)
 
 
+@pytest.mark.parametrize("then", ["the sums", "the bias", "another"])
+def test_sums_start_from_a_bias_only_if_nothing_else_reads_either(then):
+    def net(b, x):
+        plain = Conv((1, 1), (1, 1), (0, 0), (0, 0))
+        x = b.add(plain, x, b.constant(small_integers(16, 9, 1, 1)))
+        sums = b.add(plain, x, b.constant(small_integers(40, 16, 1, 1)))
+        bias, another = (b.constant(small_integers(1, 40, 1, 1, seed=seed)) for seed in (0, 1))
+        rival = {"the sums": sums, "the bias": bias, "another": another}[then]
+        wide = b.add(Elementwise("maximum"), b.add(Elementwise("add"), sums, bias), rival)
+        taps = b.constant(small_integers(40, 1, 3, 3))
+        return b.add(Conv((1, 1), (1, 1), (1, 1), (1, 1), 40), wide, taps)
+
+    with expanding():
+        x = channels_last(small_integers(1, 9, 9, 11))
+        assert KERNEL in kernels_of(check(net, x, tolerance=0, output_order="channels_last"))
+
+
 def test_means_have_the_same_bits_on_any_host():
     net, x = block(
         "1x70x6x12x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)

@@ -92,6 +92,15 @@ class Formula(NamedTuple):
         shape = broadcast(*(value.shape for value in inputs))
         return TensorType(self.steps[-1].dtype if self.steps else inputs[0].dtype, shape)
 
+    @property
+    def bias(self) -> int | None:
+        """The number of an input that is added to the first, if nothing else reads either."""
+        for other in range(1, self.inputs):
+            reading = [step for step in self.steps if {0, other} & {*step.arguments}]
+            if [(step.function, {*step.arguments}) for step in reading] == [("add", {0, other})]:
+                return other
+        return None
+
     def followed_by(self, later: "Formula") -> "Formula":
         """Both as one formula. Its inputs are this one's, and then the later one's operands."""
         inputs = self.inputs + later.inputs - 1

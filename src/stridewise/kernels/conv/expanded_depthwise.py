@@ -5,7 +5,7 @@ depthwise layer reads them. So the expanded tensor, the largest of such a net, i
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -210,6 +210,9 @@ class _Expander:
     def __post_init__(self) -> None:
         self.width = self.layer.tile.columns * self.k.lanes
         self.weights_ahead: list[Prefetcher] = []
+        # The sums start from a bias, since an addition is much of so shallow a product's work.
+        sums_floats = self.layer.tile.multiply.sum_dtype == "float32"
+        self.bias = self.layer.epilogue.bias if sums_floats else None
 
     def look_ahead(self, first_panel: Int, stop_panel: Int, plane: Int, planes: Int) -> None:
         """Spread the prefetching of the next task's weights over all of this one's tiles."""
@@ -234,6 +237,8 @@ class _Expander:
         for count in k.piece(channel, self.layer.outputs, self.width):
             counts = lane_counts(count, k.lanes)
             starts = starting_sums(k, self.zero_terms, (0, 0, channel), len(counts))
+            if self.bias:
+                starts = self._input(self.bias, channel, counts)
             with k.range(0, ring.rows, rows) as y:
                 line = source.at(self.sample, 0, *corner) + y * source.strides[3]
                 cursor = _Cursor(ring, ring.plane(channel, plane), y)
@@ -251,21 +256,25 @@ class _Expander:
         later = left + (strides[2] if self.ring.planes > 1 else 2 * strides[3])
         return [row_prefetcher(later, strides[4], tile.rows, depth, tile.multiply.products)]
 
+    def _input(self, number: int, channel: Int, counts: Sequence[int]) -> list[Vector]:
+        """One of the epilogue's inputs, for each vector of a panel."""
+        tensor, lanes = self.operands[number - 1], self.k.lanes
+        places = (tensor.at(self.sample, channel + n * lanes) for n in range(len(counts)))
+        return [at.load(count, tensor.strides[1]) for at, count in zip(places, counts, strict=True)]
+
     def _store(self, tile: RegisterTile, channel: Int, cursor: _Cursor, valid: Int) -> None:
         k = self.k
+        nothing = [k.splat(-0.0)] * len(tile.counts)  # LLVM drops an addition of this.
         operands = [
-            [
-                each.at(self.sample, channel + column * k.lanes).load(count, each.strides[1])
-                for each in self.operands
-            ]
-            for column, count in enumerate(tile.counts)
+            nothing if number == self.bias else self._input(number, channel, tile.counts)
+            for number in range(1, len(self.operands) + 1)
         ]
         with k.section() as leave:
             for row, sums in enumerate(tile.results):
                 leave(row > 0 and valid <= row)
                 place = cursor.take()
-                for column, (total, own) in enumerate(zip(sums, operands, strict=True)):
-                    result = apply_formula(k, self.layer.epilogue, [total, *own])
+                for column, inputs in enumerate(zip(sums, *operands, strict=True)):
+                    result = apply_formula(k, self.layer.epilogue, inputs)
                     (place + column * self.ring.vector_pitch).store(result)
 
 

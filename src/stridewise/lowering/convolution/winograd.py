@@ -254,7 +254,7 @@ class _Estimate:
         target, runs = self.target, self.geometry.runs
         blocks = runs * ceil_div(self.count // runs, block)
         arithmetic = runs * self._product_cycles(tile, self.count // runs)
-        if block > tile.rows:
+        if self.multiply.is_scaled and block > tile.rows:
             products = self.tiling.points * self.geometry.groups * self.count / tile.rows
             arithmetic += products * ceil_div(self.vectors, tile.columns) * COSTS.winograd_loop
         slots = max(self._slot_bytes(block))
