@@ -4,14 +4,22 @@ A face is transformed along depth and height in registers. Neighbours in a row o
 they share some faces.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from stridewise.codegen import Emitter, Int, Pointer, Tensor, Vector
+from stridewise.codegen import Bool, Emitter, Int, Pointer, Tensor, Vector
 from stridewise.codegen.scalars import choose, maximum, minimum, within
 from stridewise.kernels.winograd.transforms import Scheme, apply_matrix, matrices
 
 Load = Callable[[Pointer], Vector]
+
+
+class Ahead(NamedTuple):
+    """Where a later face lies, from the one that is being read."""
+
+    elements: Int
+    is_wanted: Bool
+    """False if another vector of the same cache lines has asked for it."""
 
 
 class FaceReader:
@@ -29,35 +37,25 @@ class FaceReader:
         self.corner, self.dilations = corner, dilations
         self.across = int(schemes[0].points > schemes[1].points)
         self.along = 1 - self.across
-        self.offsets = [
-            [minimum(maximum(at, 0), tensor.shape[2 + axis] - 1) * tensor.strides[2 + axis]
-             for at in self._places(axis)]
-            for axis in range(2)
-        ]  # fmt: skip
-        inside = (within(at, tensor.shape[2 + self.along]) for at in self._places(self.along))
+        size, stride = tensor.shape[2 + self.along], tensor.strides[2 + self.along]
+        points = range(schemes[self.along].points)
+        places = [corner[self.along] + n * dilations[self.along] for n in points]
+        self.offsets = [minimum(maximum(at, 0), size - 1) * stride for at in places]
         # Masks, and not flags, which LLVM would turn into a branch round each load.
-        self.masks = [k.first_lanes(choose(each, k.lanes, 0)) for each in inside]
+        self.masks = [k.first_lanes(choose(within(at, size), k.lanes, 0)) for at in places]
 
-    def prefetch(self, start: Pointer) -> None:
-        """Ask for a cache line of each pixel of the face at `start`."""
-        for plane, row in itertools.product(*self.offsets):
-            (start + plane + row).prefetch(level=2)
-
-    def transform(self, load: Load, start: Pointer, x: Int, target: Pointer) -> None:
-        """Write the face that is `x` pixels from `start`."""
+    def transform(self, load: Load, start: Pointer, x: Int, ahead: Ahead, target: Pointer) -> None:
+        """Write the face that is `x` pixels from `start`, and prefetch the one that is `ahead`."""
         k, (depth, height) = self.k, (scheme.points for scheme in self.schemes[:2])
         for exists in k.either(within(x, self.tensor.shape[4])):
             if exists:
-                self._store_across(self._lines(load, start + x * self.tensor.strides[4]), target)
+                lines = self._lines(load, start + x * self.tensor.strides[4], ahead)
+                self._store_across(lines, target)
             else:
                 with k.range(depth * height) as point:
                     (target + point * k.lanes).store(k.splat(0))
 
-    def _places(self, axis: int) -> list[Int]:
-        points = range(self.schemes[axis].points)
-        return [self.corner[axis] + n * self.dilations[axis] for n in points]
-
-    def _lines(self, load: Load, first: Pointer) -> Tensor:
+    def _lines(self, load: Load, first: Pointer, ahead: Ahead) -> Tensor:
         """Transform each line of a face onto the stack, since the registers cannot hold all."""
         k, across, tensor = self.k, self.across, self.tensor
         count, length = self.schemes[across].points, len(self.masks)
@@ -66,13 +64,17 @@ class FaceReader:
             at = self.corner[across] + line * self.dilations[across]
             pixels = first + at * tensor.strides[2 + across]
             for is_inside in k.either(within(at, tensor.shape[2 + across])):
-                results = self._line(load, pixels) if is_inside else [k.splat(0)] * length
+                results = self._line(load, pixels, ahead) if is_inside else [k.splat(0)] * length
                 for point, result in enumerate(results):
                     lines.at(line, point).store(result)
         return lines
 
-    def _line(self, load: Load, first: Pointer) -> list[Vector]:
-        places = zip(self.offsets[self.along], self.masks, strict=True)
+    def _line(self, load: Load, first: Pointer, ahead: Ahead) -> list[Vector]:
+        # A whole face's prefetches at once would fill the queue of misses, and stall the core.
+        with self.k.when(ahead.is_wanted):
+            for offset in self.offsets:
+                (first + ahead.elements + offset).prefetch(level=2)
+        places = zip(self.offsets, self.masks, strict=True)
         values = [mask.select(load(first + offset), 0) for offset, mask in places]
         return self._transformed(self.along, values)
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from stridewise.base.dtypes import ITEM_BYTES
 from stridewise.base.rounding import round_up
 from stridewise.codegen import CACHE_LINE, Bool, Emitter, Int, Pointer, Tensor, Vector
-from stridewise.codegen.scalars import choose, dot, minimum, within
+from stridewise.codegen.scalars import choose, dot, minimum
 from stridewise.kernels.common.loops import Span
 from stridewise.kernels.common.pitches import LINE_WORDS, row_pitch
 from stridewise.kernels.common.source import InputPiece, SourceArguments, readers
 from stridewise.kernels.conv.multiply import FLOAT32, Multiply
 from stridewise.kernels.conv.register_tile import lane_counts
 from stridewise.kernels.winograd import integers
-from stridewise.kernels.winograd.faces import FaceReader, Load
+from stridewise.kernels.winograd.faces import Ahead, FaceReader, Load
 from stridewise.kernels.winograd.tiling import Slots, Tiling
 from stridewise.kernels.winograd.transforms import apply_matrix, matrices
 
@@ -124,10 +124,9 @@ class InputTransform:
         stop, end = tile * advance + points, (run.tiles - 1) * advance + points
         with k.range(choose(tile > 0, stop - advance, 0), stop) as number:
             x = run.corner + number * dilation
-            with k.when(run.opens_line & within(x, faces.tensor.shape[4])):
-                ahead = advance * pitch + choose(number + advance < end, 0, run.leap - end * pitch)
-                faces.prefetch(run.start + (x * faces.tensor.strides[4] + ahead))
-            faces.transform(load, run.start, x, self._face(k, box, number))
+            later = advance * pitch + choose(number + advance < end, 0, run.leap - end * pitch)
+            ahead = Ahead(later, run.opens_line)
+            faces.transform(load, run.start, x, ahead, self._face(k, box, number))
 
     def _spread(
         self, k: Emitter, boxes: Pointer, tile: Int, slots: Slots, channel: Int, channels: int
