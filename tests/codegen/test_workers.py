@@ -114,8 +114,10 @@ def test_a_pipe_that_outlives_its_worker_holds_nothing_up(spawned, monkeypatch):
     with jit.compiling_ahead(new_routines(), threads=2):
         wait_until(asked.is_set)
     (stuck,) = (each for each in threading.enumerate() if isinstance(each, workers._Worker))
+    was_reaped = spawned[0].returncode is not None
     os.close(writing)
     stuck.join()
+    assert was_reaped
 
 
 def test_a_worker_that_cannot_start_is_logged(spawned, monkeypatch, tmp_path, caplog):

@@ -53,7 +53,7 @@ def running(count: int, feed: Callable[[Compile], None]) -> Iterator[None]:
         for worker in workers:
             worker.stop()
         for worker in filter(_Worker.is_alive, workers):
-            worker.join(LONGEST_WAIT_SECONDS)
+            worker.reap()
 
 
 class _Worker(threading.Thread):
@@ -81,6 +81,12 @@ class _Worker(threading.Thread):
         self._is_wanted = False
         if self._process:
             self._process.kill()
+
+    def reap(self) -> None:
+        """Wait for a stopped worker. A thread that is stuck on a pipe cannot reap its process."""
+        self.join(LONGEST_WAIT_SECONDS)
+        if self._process:
+            self._process.wait()
 
     def _compile(self, source: str, machine: backend.Machine) -> bytes:
         if not (self._is_wanted and self._process):
