@@ -12,7 +12,7 @@ import pytest
 from conv_cases import operator, small_integers, weight_shape
 from harness import build, channels_last, check, kernels_of, noise, run_graph
 from planning import TARGETS, conv, graph_of, plan
-from stridewise.codegen import default_target, host_targets
+from stridewise.codegen import Target, host_targets
 from stridewise.graph import Conv, Elementwise, Reduce
 from stridewise.lowering.convolution import expanded_depthwise
 from stridewise.lowering.rules import chains
@@ -117,18 +117,21 @@ def test_sums_start_from_a_bias_only_if_nothing_else_reads_either(then):
         assert KERNEL in kernels_of(check(net, x, tolerance=0, output_order="channels_last"))
 
 
-def test_means_have_the_same_bits_on_any_host():
+def test_means_have_the_same_bits_on_any_host(target):
     net, x = block(
-        "1x70x6x12x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)
+        "1x70x4x18x20 g70 k3 p1", noise, 16, lambda b, _, y: b.add(Reduce("mean", (2, 3, 4)), y)
     )
-    hosts = [replace(default_target(), cores=cores) for cores in (2, 64)]
+    # The cuts depend on the caches, so this host's own sizes are left out.
+    hosts = [Target(target.isa, cores=cores) for cores in (2, 64)]
     with expanding():
-        check(net, x)
+        check(net, x, target=target)
         graph = build(net, [x])
         (few, first), (many, second) = (run_graph(graph, [x], target=host) for host in hosts)
     assert np.array_equal(few, many)
     assert kernels_of(first)[-2:] == [KERNEL, "channel means"]
     assert first.calls[-2].tasks < second.calls[-2].tasks
+    # Other boxes would seldom change a float32, but there would be more sums to combine.
+    assert first.calls[-1].cycles == second.calls[-1].cycles
 
 
 @pytest.mark.parametrize(
